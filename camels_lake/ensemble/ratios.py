@@ -8,6 +8,7 @@ import xarray as xr
 from camels_lake.ensemble.reduction import ArrayOrDataset
 from camels_lake.errors import UsageError, listing
 from camels_lake.query.coordinates import GRID_DIMS
+from camels_lake.results.provenance.attributes import records_provenance
 from camels_lake.schema.products import ROW
 
 _BIN_TOLERANCE = 1e-9  # relative
@@ -15,6 +16,7 @@ _OBJECT_COORDS = [*GRID_DIMS, "id", "start_snapshot", "start_id"]  # which ident
 _DROPPED_COORDS = ["shot_noise", "device"]  # which describe one term, but not the quotient
 
 
+@records_provenance
 def ratio(numerator: ArrayOrDataset, denominator: ArrayOrDataset) -> ArrayOrDataset:
     """Divide one result by another, and label the quotient as a ratio.
 

@@ -9,12 +9,14 @@ import xarray as xr
 from camels_lake import limits
 from camels_lake.ensemble.reduction import apply_along
 from camels_lake.errors import UsageError
+from camels_lake.results.provenance.attributes import records_provenance
 from camels_lake.stats.bins import Bins, are_edges, bin_edges
 
 _SPECTRUM_COORDS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}
 _ROUNDING = 1e-9
 
 
+@records_provenance
 def rebin(*spectra: xr.DataArray, bins: Bins = 20) -> Any:
     """Average power spectra over wider bins of k, weighting each old bin by its modes.
 

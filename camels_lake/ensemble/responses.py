@@ -14,6 +14,7 @@ from camels_lake.ensemble.reduction import (
 )
 from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
 from camels_lake.query.coordinates import label_variable, suite_of_result
+from camels_lake.results.provenance.attributes import records_provenance
 from camels_lake.schema.parameters import Parameter
 from camels_lake.schema.suites import known_parameters
 from camels_lake.schema.variations import ParameterSeries, one_parameter_series
@@ -21,6 +22,7 @@ from camels_lake.schema.variations import ParameterSeries, one_parameter_series
 _NOT_PARAMETERS = ("redshift", "shot_noise")  # the other float coordinates along `run`
 
 
+@records_provenance
 def response(
     result: ArrayOrDataset, *, relative: bool = False, method: Literal["local", "fit"] = "local"
 ) -> ArrayOrDataset:

@@ -14,11 +14,13 @@ from camels_lake.ensemble.reduction import (
 )
 from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
 from camels_lake.query.coordinates import label_variable
+from camels_lake.results.provenance.attributes import records_provenance
 from camels_lake.schema.products import ROW
 from camels_lake.stats.arrays import nan_percentiles
 from camels_lake.stats.bins import checked_increasing
 
 
+@records_provenance
 def bands(result: ArrayOrDataset, *, percentiles: Sequence[float] = (16, 84)) -> ArrayOrDataset:
     """Take the median and two percentiles of a result over the runs of each set.
 
@@ -87,6 +89,7 @@ def bands(result: ArrayOrDataset, *, percentiles: Sequence[float] = (16, 84)) ->
     )
 
 
+@records_provenance
 def cosmic_variance(
     result: ArrayOrDataset, *, relative: bool = False, ddof: int = 1
 ) -> ArrayOrDataset:

@@ -27,6 +27,7 @@ from camels_lake.errors import (
     refusing_unknown_options,
 )
 from camels_lake.query.index import index_of
+from camels_lake.query.provenance.recording import particles_provenance
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.subsets import restrict_to_products, subsample
@@ -36,6 +37,7 @@ from camels_lake.query.sweeps.arguments import (
     parse_arguments,
 )
 from camels_lake.results.caching.cache import Cache
+from camels_lake.results.provenance.attributes import with_provenance
 from camels_lake.results.statistics.statistic import Statistic, checked_needs
 from camels_lake.runtime.devices import Device
 from camels_lake.schema.choices import Errors, Missing, NameChoice, NumberChoice
@@ -571,7 +573,10 @@ class Lake:
 
         frozen = Lake(self._selection.with_user_fields(), self._cache)
         box, token = frozen._single_box((SNAPSHOT,)), selection_token(frozen._selection)
-        return lazy_particles(box, token, species, fields, units, region, recenter)
+        particles = lazy_particles(box, token, species, fields, units, region, recenter)
+        options = {"species": species, "fields": fields, "units": units, "recenter": recenter}
+        record = particles_provenance(frozen._selection.requiring((SNAPSHOT,)), options | region)
+        return with_provenance(particles, record)
 
     @fill_docstring
     def catalog(

@@ -8,6 +8,7 @@ import msgspec
 
 from camels_lake.schema import load_toml
 from camels_lake.schema.fields import QUANTITIES, UNKNOWN_QUANTITY, FieldSpec, Quantity
+from camels_lake.schema.saved_names import saved_name
 
 
 class Components(NamedTuple):
@@ -72,14 +73,14 @@ SUBHALO_COUNT = "GroupNsubs"  # only a catalog on which Subfind was run has it
 ROCKSTAR_VECTORS = _ROCKSTAR.vectors
 ROCKSTAR_FIELDS = _ROCKSTAR.fields
 _SPELLINGS = {
-    spelling.lower(): name
+    saved_name(spelling).lower(): name
     for spelling, name in ({name: name for name in ROCKSTAR_FIELDS} | _ROCKSTAR.synonyms).items()
 }
 
 
 def rockstar_name(column: str) -> str:
     """Return a Rockstar column's name as hlists spell it. An unknown name is returned unchanged."""
-    return _SPELLINGS.get(column.lower(), column)
+    return _SPELLINGS.get(saved_name(column).lower(), column)
 
 
 def halo_quantity(field: str) -> Quantity:

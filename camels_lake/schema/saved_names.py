@@ -28,6 +28,6 @@ def with_saved_names(dataset: "xr.Dataset") -> "xr.Dataset":
 
 
 def original_name(name: object, variable: "xr.Variable") -> str:
-    """Return the name that a variable had before `with_saved_names`, unless it was renamed since."""
+    """Return a variable's name before `with_saved_names`, unless it has been renamed since."""
     source_name = str(variable.attrs.get(SOURCE_NAME, name))
     return source_name if saved_name(source_name) == name else str(name)

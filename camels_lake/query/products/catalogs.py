@@ -24,10 +24,12 @@ from camels_lake.query.chunks import row_slices
 from camels_lake.query.coordinates import label_variable, row_labels
 from camels_lake.query.fetching.eager import fetch_all
 from camels_lake.query.library_internals import repeat_along_rows
+from camels_lake.query.provenance.recording import query_provenance
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.sweeps.planning import apply_missing
 from camels_lake.query.sweeps.result_schema import cast_safely
 from camels_lake.query.sweeps.tokens import selection_token
+from camels_lake.results.provenance.attributes import with_provenance
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
@@ -358,7 +360,11 @@ def lazy_catalog(
     coords = {name: coord for name, coord in coords.items() if name not in variables}
 
     attrs = provenance(selection, requested) | {"kind": kind} | _cut_attrs(cut)
-    return xr.Dataset(variables, coords, attrs | _cosmology_conflict_attrs(boxes))
+    options = {"kind": kind, "fields": fields, "units": units} | _cut_attrs(cut)
+    record = query_provenance([selection], "catalog", options, needs)
+    return with_provenance(
+        xr.Dataset(variables, coords, attrs | _cosmology_conflict_attrs(boxes)), record
+    )
 
 
 def _check_code_units(boxes: list[BoxReader], example: Catalog, names: list[str]) -> None:

@@ -18,7 +18,7 @@ _LONGEST_LINE = 1 << 24
 
 
 def sidecar_of(path: Path) -> Path:
-    """Return the path of the provenance of a file that has no room for it, such as CSV or `.npy`."""
+    """Return the path of the provenance of a file without room for it, such as CSV or `.npy`."""
     return path.with_name(f"{path.name}.{ATTRIBUTE}.json")
 
 
@@ -67,7 +67,7 @@ def _read_file(path: Path) -> Provenance | None:
 
 
 def _read_parquet(path: Path) -> Provenance | None:
-    """Return the provenance in a Parquet file's metadata, or in the attributes that pandas saved."""
+    """Return the provenance in a Parquet file's metadata, or in the attributes pandas saved."""
     require_extra("parquet", "Reading Parquet", "pyarrow")
     from pyarrow.parquet import read_metadata
 

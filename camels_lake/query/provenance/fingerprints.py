@@ -48,7 +48,7 @@ def catalogs_of_trees(products: Iterable[str]) -> dict[str, str]:
 
 
 def _grids(inputs: Inputs, selection: Selection) -> Iterator[tuple[BoxGrid, tuple[str, ...]]]:
-    """Yield the boxes that a query read and, if it read them too, their twins, with the products."""
+    """Yield the boxes that a query read, and their twins if it read those, with the products."""
     yield selection.grid, inputs.products
     if inputs.twin_products:
         yield selection.twin_grid, inputs.twin_products

@@ -21,6 +21,7 @@ from camels_lake.query.fetching.eager import fetch_all
 from camels_lake.query.fetching.plan import checked_boxes, on_preview
 from camels_lake.query.fetching.redshifts import lazy_redshifts
 from camels_lake.query.library_internals import repeat_along_rows
+from camels_lake.query.provenance.recording import sweep_provenance
 from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.sweeps.arguments import SweepSettings
@@ -30,6 +31,7 @@ from camels_lake.query.sweeps.result_schema import ResultSchema
 from camels_lake.query.sweeps.tokens import sweep_token
 from camels_lake.query.sweeps.worker import SweepSpec
 from camels_lake.results.caching.cache import Cache
+from camels_lake.results.provenance.attributes import with_provenance
 from camels_lake.results.statistics.statistic import Statistic
 from camels_lake.store.manifest import BLOCK_ROWS
 
@@ -80,7 +82,7 @@ def sweep(
     result = dataset[example.sole_variable] if example.sole_variable else dataset
     shared_attrs = {name: value for name, value in example.attrs.items() if name not in BOX_ATTRS}
     result.attrs = provenance(selection, plan.requested) | bound.attrs | shared_attrs | result.attrs
-    return result
+    return with_provenance(result, sweep_provenance(selection, plan.call))
 
 
 def _stack_results(

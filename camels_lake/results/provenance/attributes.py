@@ -1,7 +1,9 @@
 """Attaching provenance to a result, reading it back, and passing it on to derived results."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -27,6 +29,8 @@ from camels_lake.schema.saved_names import with_saved_names
 from camels_lake.schema.suites import nbody_name
 from camels_lake.store.records import fingerprint
 
+P = ParamSpec("P")
+T = TypeVar("T")
 R = TypeVar("R", xr.DataArray, xr.Dataset)
 
 _LABELS = "suite", "volume", "run", "snapshot"
@@ -100,6 +104,32 @@ def derived_from(
 ) -> R:
     """Return a result with the provenance of the function `name` of some other results."""
     return with_provenance(result, describe(name, options or {}, terms=map(provenance_of, terms)))
+
+
+def records_provenance(function: Callable[P, T]) -> Callable[P, T]:
+    """Decorate a function of results, so that what it returns names them as its terms."""
+    signature = inspect.signature(function)
+
+    @functools.wraps(function)
+    def recording(*arguments: P.args, **keywords: P.kwargs) -> Any:
+        """Return the function's result, or each of a tuple of them, with its provenance."""
+        returned, given = function(*arguments, **keywords), signature.bind(*arguments, **keywords)
+        given.apply_defaults()
+        found = {name: _results_in(value) for name, value in given.arguments.items()}
+        terms = [term for results in found.values() for term in results]
+        options = {name: value for name, value in given.arguments.items() if not found[name]}
+        if isinstance(returned, tuple):
+            return tuple(derived_from(each, function.__name__, terms, options) for each in returned)
+        return derived_from(cast(Any, returned), function.__name__, terms, options)
+
+    return recording
+
+
+def _results_in(value: object) -> list[object]:
+    """Return the xarray objects that an argument is, or lists."""
+    if isinstance(value, list | tuple):
+        return [result for item in value for result in _results_in(item)]
+    return [value] if isinstance(value, xr.DataArray | xr.Dataset) else []
 
 
 def joined_from(result: R, parts: Sequence[Any]) -> R:
