@@ -31,8 +31,10 @@ def are_unchanged(inputs: Inputs, log: CommitLog, offered: OfferedRuns) -> bool:
         return False
     past = CommitLog.open_at_entry(log.storage, log.lake_id, inputs.commit + 1)
     # A copy of the lake has the same ID, but may have had other commits under these numbers.
-    is_same_past = with_fingerprints(inputs, _selection(inputs, past, offered)) == inputs
-    return is_same_past and not _was_replaced(inputs, past, log)
+    then = with_fingerprints(inputs, _selection(inputs, past, offered))
+    if (then.fingerprint, then.tree_catalogs) != (inputs.fingerprint, inputs.tree_catalogs):
+        return False
+    return not _was_replaced(inputs, past, log)
 
 
 def _selection(inputs: Inputs, log: CommitLog, offered: OfferedRuns) -> Selection:

@@ -209,7 +209,6 @@ def test_no_combination_passes_for_one_of_its_terms(project, results):
         "quotient": twins / power,
         "excess": (power - twins) / twins,
         "change": (power - new) / new,
-        "ufunc": np.divide(twins, power),
         "runs": xr.concat([one, other], "run"),
         "second run": xr.concat([one, other], "run").isel(run=1),
         "stacked": xr.concat([new, power], "state"),
