@@ -16,6 +16,7 @@ import xarray as xr
 
 from camels_lake.errors import UsageError, check_flags, require_extra
 from camels_lake.export.files import atomic_output, output_with_sidecar
+from camels_lake.query.table_boxes import RECORD
 from camels_lake.results.provenance.attributes import provenance_of, provenance_text, record_attrs
 from camels_lake.results.provenance.record import ATTRIBUTE, without_provenance
 from camels_lake.schema.products import ROW
@@ -210,6 +211,8 @@ def _frame_attrs(table: xr.Dataset, columns: dict[str, xr.Variable]) -> dict[Any
     """
     attrs = {key: np.asarray(value).tolist() for key, value in table.attrs.items()}
     attrs = without_provenance(attrs) | record_attrs(provenance_of(table))
+    if "run" in columns and RECORD in columns["run"].attrs:  # for `cl.ensemble.per_run`
+        attrs[RECORD] = columns["run"].attrs[RECORD]
     for key in _COLUMN_ATTRS:
         attrs[key] = {name: col.attrs[key] for name, col in columns.items() if key in col.attrs}
     return attrs

@@ -118,6 +118,5 @@ def _as_dataset(
     """Return columns as a Dataset, adding the names of their components to `coords`."""
     for column in variables.values():
         for dim, names in column.label.coords.items():
-            # Zarr has no type for text of fixed width.
-            coords[dim] = xr.Variable(dim, names, encoding={"dtype": object})
+            coords[dim] = xr.Variable(dim, names)
     return xr.Dataset(_as_variables(variables, dims), coords, attrs)

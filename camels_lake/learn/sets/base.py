@@ -1,10 +1,11 @@
 """The base class of all training sets, and the standardisation of their inputs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -14,6 +15,7 @@ from camels_lake.learn.sets import storage
 from camels_lake.learn.sets.labels import Labels
 from camels_lake.learn.sets.split import SIDES, Split
 from camels_lake.query.lake import Lake
+from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,9 +39,10 @@ class TrainingSet:
     recipe
         The options that the set was made with.
     source
-        Where the samples came from: the lake, suite and volume.
+        Where the samples came from: the lake, suite and volume, and the `provenance` as JSON.
     columns
-        Arrays with a row for each sample, such as `run`, `snapshot`, `seed` and `side`.
+        Arrays with a row for each sample, such as `run`, `snapshot`, `seed` and `side`. A set of
+        several suites or volumes also has `suite` and `volume`.
     shared
         Arrays that belong to the whole set, such as the wavenumbers of spectra.
     normalisation
@@ -72,7 +75,7 @@ class TrainingSet:
         """Return the kind of set, its labels, and the numbers of samples and runs on each side."""
         counts = []
         for side in SIDES:
-            runs = self.run[self.side == side]
+            runs = self._run_keys[self.side == side]
             counts.append(f"{side} {len(runs):,} of {len(set(runs)):,} runs")
         return f"<{self.kind} for {listing(self.labels.names)}: {', '.join(counts)}>"
 
@@ -109,6 +112,11 @@ class TrainingSet:
     def run(self) -> np.ndarray:
         """The name of each sample's run."""
         return self.columns["run"]
+
+    @property
+    def _run_keys(self) -> np.ndarray:
+        """Text that tells each sample's run from those of the same name in other suites."""
+        return run_keys(self.columns)
 
     @property
     def side(self) -> np.ndarray:
@@ -156,7 +164,7 @@ class TrainingSet:
         for side in SIDES:
             rows = np.flatnonzero(self.side == side)
             _, first_rows, run_of_row = np.unique(
-                self.run[rows], return_index=True, return_inverse=True
+                self._run_keys[rows], return_index=True, return_inverse=True
             )
             theta[rows] = self.theta[rows[rng.permutation(first_rows)[run_of_row]]]
         source = self.source | {"labels_shuffled": int(seed)}
@@ -222,12 +230,21 @@ class TrainingSet:
         """Return the public function that makes this kind of set from a lake."""
         raise NotImplementedError
 
+    def _followed_by(self, others: Sequence[Self]) -> Self:
+        """Return this set with the samples of `others`, which were made like it, after its own."""
+        sets = [self, *others]
+        columns = {name: np.concatenate([s.columns[name] for s in sets]) for name in self.columns}
+        return replace(self, columns=columns)
+
     def _with_normalisation(
         self, like: "TrainingSet | None", measure: Callable[[Self], Arrays]
     ) -> Self:
         """Return a copy with the normalisation of `like`, or else with `measure(training side)`."""
         if like is not None:
-            return replace(self, normalisation=like.normalisation)
+            source, own = self.source, Provenance.parse(self.source.get(ATTRIBUTE))
+            if own and (other := Provenance.parse(like.source.get(ATTRIBUTE))):
+                source = source | {ATTRIBUTE: msgspec.structs.replace(own, terms=[other]).text}
+            return replace(self, normalisation=like.normalisation, source=source)
         train = self["train"]
         if not len(train):
             raise MissingDataError(
@@ -236,6 +253,15 @@ class TrainingSet:
                 "split, or test on these with `for_lake` of a set that has a training side."
             )
         return replace(self, normalisation=measure(train))
+
+
+def run_keys(columns: Any) -> np.ndarray:
+    """Return each sample's run, followed by its suite and volume if `columns` has those."""
+    keys = np.asarray(columns["run"], str)
+    for name in ("suite", "volume"):
+        if name in columns:
+            keys = keys + " " + np.asarray(columns[name], str)
+    return keys
 
 
 def mean_and_std(values: np.ndarray, prefix: str = "") -> Arrays:

@@ -16,8 +16,10 @@ from camels_lake.learn.sets.labels import DEFAULT_LABELS, Labels, ParameterRows,
 from camels_lake.learn.sets.split import Split, check_no_leakage
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
-from camels_lake.query.selections.selection import provenance
-from camels_lake.query.sweeps.planning import apply_missing
+from camels_lake.query.provenance.recording import query_provenance
+from camels_lake.query.selections.gaps import apply_missing
+from camels_lake.query.selections.selection import Selection, provenance
+from camels_lake.results.provenance.record import ATTRIBUTE
 from camels_lake.schema.suites import base_run, hydro_name, released_seed
 
 SetType = TypeVar("SetType", bound=TrainingSet)
@@ -32,6 +34,7 @@ class LabelledBoxes:
     split: Split
     source: dict[str, Any]
     columns: Arrays  # each with a row for every box
+    selection: Selection | None = None  # None for samples that come from no lake
 
     @classmethod
     def from_parameters(
@@ -97,9 +100,13 @@ class LabelledBoxes:
         """
         box_columns = {name: column[box_of_sample] for name, column in self.columns.items()}
         recipe = _json_round_trip(recipe)
-        return set_class(
-            self.labels, self.split, recipe, self.source, box_columns | columns, shared
-        )
+        source = self.source
+        if self.selection:
+            options = recipe | {"labels": self.labels.names, "split": repr(self.split)}
+            name, products = f"{set_class.kind}_set", self.selection.needs
+            record = query_provenance([self.selection], name, options, products)
+            source = source | {ATTRIBUTE: record.text}
+        return set_class(self.labels, self.split, recipe, source, box_columns | columns, shared)
 
 
 def _check_same_physics(like: TrainingSet, suite: str) -> None:
@@ -122,13 +129,12 @@ def label_boxes(
 ) -> tuple[Lake, LabelledBoxes]:
     """Return `lake` narrowed to the boxes that have `products`, and those boxes' labels and sides.
 
+    `lake` must be of one suite and volume.
     The returned lake is a grid of runs and snapshots without gaps or repeats, and the boxes are in
     the order (run, snapshot). `missing` says whether a gap raises an error or is dropped.
     Several snapshots are refused unless the selection chose them. `labels`, `split` and `like` are
     as in `LabelledBoxes.from_parameters`.
     """
-    if not isinstance(lake, Lake):
-        raise UsageError(f"A training set is made from a Lake, not a {type(lake).__name__}.")
     check_choice("missing", missing, ("raise", "drop"))
     requested = lake._selection
     selection = apply_missing(
@@ -158,7 +164,7 @@ def label_boxes(
     source = provenance(selection, requested) | {"lake": str(selection.log.storage.location)}
     boxes = LabelledBoxes.from_parameters(names, rows, source, labels, split, like)
     boxes.columns["snapshot"] = np.tile(selection.snapshots, len(runs))
-    return Lake(selection, lake._cache), boxes
+    return Lake(selection, lake._cache), replace(boxes, selection=selection)
 
 
 def check_compatible(

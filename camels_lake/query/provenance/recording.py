@@ -12,6 +12,7 @@ import msgspec
 
 from camels_lake.query.provenance.fingerprints import with_fingerprints
 from camels_lake.query.selections.selection import Selection
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.results.provenance.attributes import describe
 from camels_lake.results.provenance.options import public_path, public_text
 from camels_lake.results.provenance.record import (
@@ -37,15 +38,23 @@ def query_provenance(
 ) -> Provenance:
     """Return the provenance of a query that reads some products of the selected boxes."""
     products = tuple(products)
-    inputs = [_inputs(selection, products) for selection in selections]
+    inputs = [_inputs(each, _with_halos(products, each, options)) for each in selections]
     return describe(name, options, inputs=inputs)
+
+
+def with_unread_parts(listed: SelectionList, read: Sequence[Selection]) -> list[Selection]:
+    """Return the selections that were read, and then the suites and volumes that were only gaps."""
+    names = {(selection.suite, selection.volume) for selection in read}
+    unread = (part for part in listed.parts if (part.suite, part.volume) not in names)
+    alike = (replace(part, user_fields=read[0].user_fields) for part in unread)
+    return [*read, *(part.requiring(read[0].needs) for part in alike)]
 
 
 def particles_provenance(selection: Selection, options: Mapping[str, Any]) -> Provenance:
     """Return the provenance of a box's particles, or of a cutout of them."""
     is_of_halo = any(options.get(name) is not None for name in ("halo", "subhalo"))
-    uses_halos = is_of_halo or _may_read_halos(selection, options)
-    inputs = _inputs(selection, (SNAPSHOT, _SUBFIND) if uses_halos else (SNAPSHOT,))
+    products = (SNAPSHOT, _SUBFIND) if is_of_halo else (SNAPSHOT,)
+    inputs = _inputs(selection, _with_halos(products, selection, options))
     code = ["particles", _user_fields(selection)] if selection.user_fields else None
     return describe("particles", options, inputs=[inputs], code=code)
 
@@ -58,8 +67,7 @@ def sweep_provenance(selection: Selection, call: StatisticCall) -> Provenance:
     bound, statistic = call.bound, call.bound.statistic
     if statistic.is_built_in:
         products = *selection.needs, *bound.needs, *bound.optional_products
-        if SNAPSHOT in products and _may_read_halos(selection, bound.options):
-            products += (_SUBFIND,)
+        products = _with_halos(products, selection, bound.options)
         code = _module_hash(statistic.definition.__module__)
     else:
         products, code = tuple(PRODUCTS), call.code_fingerprint
@@ -104,12 +112,15 @@ def _inputs(selection: Selection, products: tuple[str, ...], *, with_twins: bool
     return with_fingerprints(inputs, selection)
 
 
-def _may_read_halos(selection: Selection, options: Mapping[str, Any]) -> bool:
-    """Return whether options name a particle field that comes from Subfind, or a user's own."""
+def _with_halos(
+    products: tuple[str, ...], selection: Selection, options: Mapping[str, Any]
+) -> tuple[str, ...]:
+    """Add Subfind to the particles if the options name one of its fields, or a user's own field."""
     values = (v if isinstance(v, list | tuple) else [v] for v in options.values())
     text = " ".join(item for items in values for item in items if isinstance(item, str))
     names_user_field = not set(selection.user_fields or ()).isdisjoint(re.findall(r"\w+", text))
-    return names_user_field or bool(_HALO_FIELD.search(text))
+    may_read_halos = SNAPSHOT in products and (names_user_field or _HALO_FIELD.search(text))
+    return (*products, _SUBFIND) if may_read_halos else products
 
 
 def _user_fields(selection: Selection) -> dict[str, str]:

@@ -53,8 +53,10 @@ def describe(
     """
     terms = list(terms)
     if option_hashes is None:
-        fingerprinter = Fingerprinter()
-        option_hashes = fingerprinter.of_variables(dict(options))
+        arrays = {name: v for name, v in options.items() if isinstance(v, xr.DataArray)}
+        terms += terms_among(arrays.values())
+        fingerprinter, values = Fingerprinter(), {name: v.values for name, v in arrays.items()}
+        option_hashes = fingerprinter.of_variables({**options, **values})
         terms += fingerprinter.results
     # Even the hash of a password would let it be guessed.
     hashes = {name: value for name, value in option_hashes.items() if not is_secret(name)}
@@ -126,15 +128,10 @@ def records_provenance(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _results_in(value: object) -> list[object]:
-    """Return the xarray objects that an argument is, or lists."""
+    """Return the xarray objects or DataFrames that an argument is, or lists."""
     if isinstance(value, list | tuple):
         return [result for item in value for result in _results_in(item)]
-    return [value] if isinstance(value, xr.DataArray | xr.Dataset) else []
-
-
-def joined_from(result: R, parts: Sequence[Any]) -> R:
-    """Return a result with the provenance of the `parts` that were joined to make it."""
-    return with_provenance(result, joined_record(list(map(provenance_of, parts))))
+    return [value] if isinstance(value, xr.DataArray | xr.Dataset | pd.DataFrame) else []
 
 
 def joined_record(records: Sequence[Provenance | None]) -> Provenance:
@@ -179,6 +176,12 @@ def provenance_of(result: Any) -> Provenance | None:
     if len(records) > 1:
         return describe("merge", {}, terms=records.values())
     return next(iter(records.values()), None)
+
+
+def terms_among(values: Iterable[Any]) -> list[Provenance | None]:
+    """Return `provenance_of` each value that came from a lake, as its markers show."""
+    attrs = ((value, getattr(value, "attrs", ())) for value in values)
+    return [provenance_of(value) for value, names in attrs if any(map(is_marker, names))]
 
 
 def provenance_text(result: Any) -> str:
