@@ -11,7 +11,16 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from camels_lake.box.reader import ALL_CATALOGS, FRAME, HAS, NO_TWIN, TWIN, BoxReader, Dependencies
+from camels_lake.box.reader import (
+    ALL_CATALOGS,
+    FETCHED_CATALOGS,
+    FRAME,
+    HAS,
+    NO_TWIN,
+    TWIN,
+    BoxReader,
+    Dependencies,
+)
 from camels_lake.box.supply import Supplier, column_of_input
 from camels_lake.schema.products import CATALOG_PRODUCTS, SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.leases import Lease
@@ -19,6 +28,8 @@ from camels_lake.store.stored_products import StoredProduct
 
 T = TypeVar("T")
 B = TypeVar("B", bound="TracedBox")
+
+_TABLE_ROUNDING = 2e-5  # the relative error of an h that a parameter table gives to five decimals
 
 
 class StepCache(Protocol):
@@ -102,6 +113,29 @@ def catch_up(box: TracedBox) -> None:
         reader.catch_up()
 
 
+def with_final_frame(box: B, compute: Callable[[B], T]) -> T:
+    """Return `compute(box)`, which is called again if its own fetches corrected a, h or the side.
+
+    A published spectrum rounds the time, and some catalogs state a wrong h. The function may have
+    used those before it fetched the snapshot, whose header overrules them.
+    """
+    if not box._reader.supplier:
+        return compute(box)
+
+    def frames() -> np.ndarray:
+        """Return a, h and the side of the box and of its twin, with NaN for what is unknown."""
+        readers = filter(None, (box._reader, box._twin))
+        return np.array([(r.a, r.run.precise_parameter("HubbleParam"), r.size) for r in readers])
+
+    before, value = frames(), compute(box)
+    catch_up(box)  # Trees may have fetched the catalogs of other outputs.
+    if (abs(frames() - before) > _TABLE_ROUNDING * before).any():
+        del value
+        value = compute(box)
+        catch_up(box)
+    return value
+
+
 def fetched_inputs(dependencies: Dependencies) -> frozenset[str]:
     """Return the names of those of a result's inputs that stand for products and their columns."""
 
@@ -169,6 +203,11 @@ def inputs_are_current(box: TracedBox, dependencies: Dependencies) -> bool:
                 return False
         elif reader is None or not reader.is_current(name, value):
             return False
+        elif name == ALL_CATALOGS and reader.supplier:
+            # Trees that are read without a source make do with the catalogs that the lake has.
+            prefix = TWIN if reader is box._twin else ""
+            if prefix + FETCHED_CATALOGS not in dependencies:
+                return False
     return True
 
 
