@@ -32,3 +32,6 @@ from .upkeep.drop import drop_particles as drop_particles
 from .upkeep.gc import gc as gc
 from .upkeep.kept_results import kept_results as kept_results
 from .upkeep.migrate import migrate as migrate
+from .upkeep.tagging import tag as tag
+from .upkeep.tagging import tags as tags
+from .upkeep.tagging import untag as untag

@@ -410,9 +410,8 @@ class BoxReader:
         """
         stored = self.require_product(product)
         files_class = DroppedProductFiles if stored.dropped or freed else ProductFiles
-        files = files_class(
-            self.storage, self.run.key, product, stored.snapshot, stored.version, self.dependencies
-        )
+        version = self.run.key, product, stored.snapshot, stored.version
+        files = files_class(self.storage, *version, self.dependencies, self.run_contents.fixed_at)
         return cast(Storage, files)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, upkeep
+from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, tags, upkeep
 from camels_lake.errors import LakeError
 
 
@@ -43,6 +43,8 @@ _COMMANDS = (
     ingestion.ingest,
     ingestion.status,
     ingestion.verify,
+    tags.tag,
+    tags.log,
     upkeep.gc,
     upkeep.drop,
     upkeep.migrate,

@@ -1,6 +1,6 @@
 """The commands that fill and check a lake: `ingest`, `status` and `verify`."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,6 +13,9 @@ from camels_lake.cli.selection_options import (
     source_options,
 )
 from camels_lake.errors import LakeError, MissingDataError
+
+if TYPE_CHECKING:
+    from camels_lake.store.log import CommitLog
 
 _scratch_option = click.option(
     "--scratch", metavar="FOLDER", help="A folder for downloads, and for sorting large boxes."
@@ -91,17 +94,18 @@ def _run_job(job: str, source: str | None, lake: str | None, log: Any, options: 
 @parameter_option
 @source_options
 def status(lake: str, **options: Any) -> None:
-    """Show which runs and snapshots LAKE contains, out of those in any --source."""
+    """Show which runs and snapshots LAKE contains, out of those in any --source, and its tags."""
     if any(options[name] for name in ("source", "max_size", "max_fetch", "refresh")):
-        click.echo(repr(select(lake, options)))
+        click.echo(repr(opened := select(lake, options)))
+        _show_tags(opened._selections[0].log)
         return
     # A Lake would import xarray, which takes longer than all the rest.
     from camels_lake.query.selections.selection import Selection, suites_and_volumes
     from camels_lake.query.summary import as_text
-    from camels_lake.store.log import CommitLog
+    from camels_lake.store.states import open_state
     from camels_lake.store.storage import open_storage
 
-    log, steps = CommitLog.open(open_storage(lake)), pop_selections(options)
+    log, steps = open_state(open_storage(lake), options["at"]), pop_selections(options)
     pairs = suites_and_volumes(log.runs, options["suite"], options["volume"])
     if not pairs:
         # raises an error that lists what the lake has
@@ -118,6 +122,15 @@ def status(lake: str, **options: Any) -> None:
     if not tables:
         raise errors[0]
     click.echo("\n\n".join(tables))
+    _show_tags(log)
+
+
+def _show_tags(log: "CommitLog") -> None:
+    """Print the table of a lake's tags, unless it has none or was opened at a fixed state."""
+    from camels_lake.upkeep.history import describe_tags
+
+    if log.tags and not log.is_fixed:
+        click.echo(f"\n{describe_tags(log)}")
 
 
 @click.command()

@@ -100,6 +100,7 @@ selection_options: Callable[[Any], Any] = with_options(
     ),
 )
 source_options: Callable[[Any], Any] = with_options(
+    click.option("--at", metavar="TAG", help="Open LAKE as it was at this tag or commit number."),
     click.option(
         "--source",
         metavar="PATH",
@@ -141,7 +142,7 @@ def pop_selections(options: dict[str, Any]) -> list[dict[str, Any]]:
 
 def pop_source(options: dict[str, Any]) -> dict[str, Any]:
     """Remove the `source_options` from `options`, and return those given, for `open_lake`."""
-    names = "source", "max_size", "max_fetch", "refresh"
+    names = "at", "source", "max_size", "max_fetch", "refresh"
     return without_unset({name: options.pop(name) for name in names})
 
 

@@ -200,6 +200,7 @@ def _plan_and_ingest(
     elif log or conversions:
         log = log or CommitLog.create(storage)
         log.restore_last_entry()
+        log.update_listing()
         for plan in plans:
             if plan.relabelled:
                 log.commit(plan.relabelled)

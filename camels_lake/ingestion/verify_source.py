@@ -55,9 +55,16 @@ from camels_lake.store.stored_products import (
     product_label,
 )
 from camels_lake.upkeep.compare import snapshot_differences, table_differences
+from camels_lake.upkeep.listing_checks import verify_listing
 from camels_lake.upkeep.report import Action, Outcome, Report
 from camels_lake.upkeep.selecting import select_stored_products
-from camels_lake.upkeep.verify import find_damage, verify_kept_results
+from camels_lake.upkeep.verify import (
+    find_damage,
+    tagged_outcomes,
+    tagged_versions,
+    verify_kept_results,
+    verify_tagged_results,
+)
 
 _ProductAndOutput = tuple[str, int | None]  # a product's name and a snapshot number
 
@@ -107,7 +114,8 @@ def verify(
     """Check a lake's data against its checksums and, if one is given, against its source.
 
     The call reads every byte of the selected products, of the results that their boxes keep, and of
-    the commit log. The N-body twins of the selected runs are checked too.
+    the commit log. The N-body twins of the selected runs are checked too, and so are the earlier
+    versions that tags keep.
 
     Parameters
     ----------
@@ -205,7 +213,36 @@ def _run_checks(
     if repair:
         boxes = {check.box_key for check in checks}
         repair_membership(log, boxes, damaged_memberships, report, progress)
-    verify_kept_results(log, [check.key for check in checks], report)
+    keys = [check.key for check in checks]
+    verify_kept_results(log, keys, report)
+    verify_listing(log, keys, report, repair=repair)
+    _verify_tags(log, keys, folder, report, progress)
+
+
+def _verify_tags(
+    log: CommitLog, keys: list[ProductKey], folder: Path, report: Report, progress: bool
+) -> None:
+    """Check the checksums of the versions of some products that only tags still have.
+
+    The source has only the present version, so these can be neither compared nor repaired.
+    """
+    checks, names = {}, defaultdict(list)
+    for tag, key, stored in tagged_versions(log, keys):
+        checks[key, stored.version] = _ProductCheck(log.runs[key[0]], key[1], stored, None)
+        names[key, stored.version].append(tag.name)
+    for check, problems in run_each(
+        functools.partial(_find_problems, storage=log.storage, scratch=folder),
+        list(checks.values()),
+        name="verify-tagged",
+        label="Verifying tags",
+        size=lambda check: check.stored.bytes,
+        progress=progress and bool(checks),
+    ):
+        if isinstance(problems, Exception):
+            problems = [message_of(problems)]
+        tags = names[check.key, check.stored.version]
+        report.outcomes += tagged_outcomes(log, check.label, check.product, tags, problems)
+    verify_tagged_results(log, keys, report)
 
 
 def _absent_source_notes(checks: list[_ProductCheck], request: IngestRequest) -> list[str]:

@@ -19,10 +19,11 @@ class LakeEngine(BackendEntrypoint):
         drop_variables: str | Iterable[str] | None = None,
         suite: str | None = None,
         volume: str | None = None,
+        at: str | int | None = None,
     ) -> xr.Dataset:
         """Return the index of the lake at a path or URL, for one suite and volume."""
         # xarray loads every backend whenever it opens any file, so this import waits until needed.
         from camels_lake.query.lake import open_lake
 
-        index = open_lake(filename_or_obj, suite=suite, volume=volume).index
+        index = open_lake(filename_or_obj, suite=suite, volume=volume, at=at).index
         return index.drop_vars(drop_variables or [], errors="ignore")

@@ -40,7 +40,7 @@ from camels_lake.runtime.devices import Device
 from camels_lake.schema.choices import Errors, Missing, NameChoice, NumberChoice
 from camels_lake.schema.fields import Units
 from camels_lake.schema.products import SNAPSHOT
-from camels_lake.store.log import CommitLog
+from camels_lake.store.states import At, open_state
 from camels_lake.store.storage import Location, open_storage
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ if TYPE_CHECKING:
 def open_lake(
     path_or_url: Location,
     *,
+    at: At = None,
     source: Location | None = None,
     suite: str | None = None,
     volume: str | None = None,
@@ -77,6 +78,9 @@ def open_lake(
     ----------
     path_or_url
         The lake's folder, or its URL in an object store or on a web server.
+    at
+        The name of a tag, or a commit number, at which to open the lake as it was then. Only a tag
+        keeps data that has since been replaced or dropped. It cannot be combined with `source`.
     source
         The release's root, or a folder below it, on disk or at an `https://` URL. It is only read.
     suite
@@ -117,7 +121,7 @@ def open_lake(
     Raises
     ------
     MissingDataError
-        If there is no lake at that location, or it is empty.
+        If there is no lake at that location, it is empty, or it has no such tag or commit.
     SourceError
         If the source cannot be reached, or has none of the suite and volume.
     UsageError
@@ -147,8 +151,13 @@ def open_lake(
             raise UsageError(
                 f"{given[0]}= has no effect without source=. Name one, or leave it out."
             )
-        log, lake_source = CommitLog.open(open_storage(path_or_url)), None
+        log, lake_source = open_state(open_storage(path_or_url), at), None
         result_cache = Cache.of(log, cache, cache_size)
+    elif at is not None:
+        raise UsageError(
+            "at= opens a fixed state of the lake, to which nothing can be fetched. Leave out "
+            "source=, or leave out at= to fetch into the present state."
+        )
     else:
         from camels_lake.query.fetching.opening import limited_source, open_offer, parse_size
 

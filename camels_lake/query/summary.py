@@ -94,7 +94,11 @@ def _title(selection: Selection) -> str:
     attrs = provenance(selection)
     run = f" {selection.runs[0].name}" if len(selection.runs) == 1 else ""
     source = f", filled from {selection.offer.request.source}" if selection.offer else ""
-    location = selection.log.storage.location
+    log = selection.log
+    location = log.storage.location
+    if log.is_fixed:
+        tag = f" (tag {log.opened_tag})" if log.opened_tag else ""
+        location += f", as of commit {log.last_commit}{tag}"
     return f"Lake {attrs['suite']} {attrs['volume']}{run} at {location}{source}"
 
 

@@ -24,6 +24,7 @@ from camels_lake.schema.products import CATALOG_PRODUCTS, KEPT_RESULTS, MEMBERS,
 from camels_lake.schema.suites import is_nbody
 from camels_lake.schema.twins import pair_twins
 from camels_lake.store.log import CommitLog, ProductKey, RunKey
+from camels_lake.store.states import tagged_states
 from camels_lake.store.stored_products import StoredProduct
 
 BoxKey = tuple[RunKey, int]  # a run and a snapshot number
@@ -70,9 +71,15 @@ def dropped_products(log: CommitLog) -> list[ProductKey]:
 
 
 def irreplaceable_boxes(log: CommitLog) -> set[str]:
-    """Return the `box_name` of each box whose results may have been computed from dropped data."""
-    dropped = dropped_products(log)
-    return set(boxes_reading(log, dropped)) if dropped else set()
+    """Return the `box_name` of each box whose results may have been computed from dropped data.
+
+    That includes data which has been restored, if a tag names a state in which it was dropped.
+    """
+    boxes: set[str] = set()
+    for state in (log, *tagged_states(log).values()):
+        if dropped := dropped_products(state):
+            boxes.update(boxes_reading(state, dropped))
+    return boxes
 
 
 def stored_products_read(

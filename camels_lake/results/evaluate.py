@@ -184,6 +184,10 @@ def _look_up_parts(
             result = result or cache.find(box, digest, FORMAT_1)
         if result:
             stored[part] = result
+    if cache.fixed_at is not None and (lacking := [part for part in parts if part not in stored]):
+        # A drop after that state has moved its results from the cache to the kept ones.
+        with suppress(DamagedLakeError):
+            stored |= _find_kept_parts(_kept_now(call, box), call, box, lacking)
     return stored
 
 

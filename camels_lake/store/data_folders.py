@@ -8,15 +8,17 @@ share a folder ID, so needed columns are recognised by that ID, whichever run's 
 import errno
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from camels_lake.errors import DamagedLakeError, StorageError, byte_size, counted, listing
 from camels_lake.schema.products import KEPT_RESULTS, SNAPSHOT, STORED_PRODUCTS
-from camels_lake.store.log import CommitLog, RunKey
+from camels_lake.store.log import CommitLog, RunKey, Tag
 from camels_lake.store.manifest import SnapshotManifest, read_any_manifest
 from camels_lake.store.storage import FileEntry, Storage
 from camels_lake.store.stored_products import StoredProduct, data_folder_path, folder_id_of
+from camels_lake.store.tagged_files import tagged_files
 
 _FOLDER_SUFFIX = r"(_\d{3,})?-[0-9a-f]{12}"
 _PRODUCT_FOLDER = rf"data(/[^/]+){{3}}/({'|'.join(STORED_PRODUCTS)})"
@@ -55,6 +57,8 @@ class Freed:
     refused
         In a dry run, the stored products that would be left without any kept result, so that the
         real drop would be refused.
+    spared
+        For each tag that needs files which would otherwise have been removed, their size in bytes.
 
     See Also
     --------
@@ -75,6 +79,7 @@ class Freed:
     notes: list[str] = field(default_factory=list)
     kept: dict[str, list[str]] = field(default_factory=dict)
     refused: list[str] = field(default_factory=list)
+    spared: dict[str, int] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         """Return a summary in words: products dropped, results kept, space freed and notes."""
@@ -88,6 +93,17 @@ class Freed:
             lines += [f"  {result}" for result in kept]
         lines.append(f"{free} {byte_size(self.bytes)} in {counted(self.files, 'file')}.")
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
+
+    def note_spared(self) -> None:
+        """Add a note for each tag in `spared`.
+
+        :meta private:
+        """
+        self.notes += [
+            f"The tag {name!r} needs {byte_size(size)} of replaced or dropped data, which "
+            f"{'would stay' if self.dry_run else 'stays'}. Once no tag needs it, `gc` frees it."
+            for name, size in self.spared.items()
+        ]
 
     def remove(self, storage: Storage, files: list[FileEntry], folder: str = "") -> None:
         """Remove files from a lake, unless this is a dry run, and add them to the report's totals.
@@ -224,20 +240,44 @@ def condemn_and_remove(
     """Condemn data folders in the commit log, then remove their files and count them in `freed`.
 
     `unneeded` pairs each folder's path with its files to remove. A folder is left alone if a log
-    entry numbered `since` or later has published it. A dry run only counts.
+    entry numbered `since` or later has published it. Every deletion of committed data goes through
+    here, which is what makes tags safe: their files are left, and counted in `freed.spared`. A dry
+    run only counts.
     """
-    files = {prefix: entries for prefix, entries in unneeded if entries}
-    prefixes = list(files)
-    edges = [0, *range(_FIRST_BATCH, len(prefixes), _BATCH), len(prefixes)]
-    for start, stop in itertools.pairwise(edges):
-        batch = prefixes[start:stop]
+    remaining, batch_size = dict(unneeded), _FIRST_BATCH
+    spared: dict[str, dict[str, int]] = defaultdict(dict)  # by tag, the size of each file
+    checked: set[Tag] = set()
+    while any(remaining.values()):
+        if not checked.issuperset(log.tags.values()):
+            checked = set(log.tags.values())
+            remaining = _without_tagged(log, remaining, spared)
+            continue
+        batch = list(itertools.islice(filter(remaining.get, remaining), batch_size))
         condemned = batch if freed.dry_run else _condemn_making_space(log, batch, since)
+        if condemned is None:  # a tag was added just now
+            continue
+        files = {prefix: remaining.pop(prefix) for prefix in batch}
+        batch_size = _BATCH
         # One request deletes a thousand keys, and a bucket has no empty folders to remove.
         if log.storage.is_remote:
             freed.remove(log.storage, [file for prefix in condemned for file in files[prefix]])
             continue
         for prefix in condemned:
             freed.remove(log.storage, files[prefix], prefix)
+    for name, sizes in spared.items():
+        freed.spared[name] = freed.spared.get(name, 0) + sum(sizes.values())
+
+
+def _without_tagged(
+    log: CommitLog, folders: dict[str, list[FileEntry]], spared: dict[str, dict[str, int]]
+) -> dict[str, list[FileEntry]]:
+    """Return the files of each folder that no tag needs, and add the others to `spared`."""
+    for tag, tagged in tagged_files(log, folders).items():
+        for prefix in folders.keys() & (tagged.whole | tagged.manifests):
+            if sizes := {file.key: file.size for file in folders[prefix] if tagged.needs(file.key)}:
+                spared[tag.name] |= sizes
+    needed = set().union(*spared.values())
+    return {prefix: [f for f in files if f.key not in needed] for prefix, files in folders.items()}
 
 
 def is_disk_full(error: StorageError) -> bool:
@@ -245,7 +285,7 @@ def is_disk_full(error: StorageError) -> bool:
     return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
-def _condemn_making_space(log: CommitLog, prefixes: list[str], since: int) -> list[str]:
+def _condemn_making_space(log: CommitLog, prefixes: list[str], since: int) -> list[str] | None:
     """Call `log.condemn`, and if the disk is full, delete the checkpoint and call it again."""
     try:
         return log.condemn(prefixes, since)

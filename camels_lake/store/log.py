@@ -8,6 +8,9 @@ No later entry would reveal the loss of the last one, so each writer leaves a co
 
 A data folder is deleted only after an entry has condemned it, and no later entry may publish a
 condemned folder. So a writer must open the log before it starts to write a data folder.
+
+A tag is an entry too, and no later entry may condemn what it needs. So the order of the entries
+settles every race between tagging and deleting.
 """
 
 import contextlib
@@ -17,7 +20,7 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -27,6 +30,7 @@ from numcodecs import blosc
 from camels_lake.errors import DamagedLakeError, MissingDataError, OutdatedError, StorageError
 from camels_lake.schema.products import KEPT_RESULTS, SNAPSHOT
 from camels_lake.schema.suites import hydro_name
+from camels_lake.store.listing import list_product
 from camels_lake.store.marker import (
     MARKER,
     LakeMarker,
@@ -39,14 +43,17 @@ from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import (
     FORMAT_1_ROW,
     PRODUCT_ROW,
+    ProductKey,
     Run,
     RunContents,
+    RunKey,
     StoredProduct,
     folder_id_of,
     products_to_rows,
 )
 
 CHECKPOINT = "checkpoint.msgpack"
+TAGGED_CHECKPOINTS = "checkpoints"  # the folder with a checkpoint of each tagged state
 LAST_COMMIT = "last-commit.json"
 _CHECKPOINT_EVERY = 32
 _MOST_AHEAD = 256  # the most entries that are requested at once
@@ -55,12 +62,41 @@ _ROW_SIZES = PRODUCT_ROW.itemsize, FORMAT_1_ROW.itemsize
 
 _ENTRY_KEY = re.compile(r"log/\d{6}/(\d{9})\.json")
 
-RunKey = tuple[str, str, str]  # suite, volume and name
-ProductKey = tuple[RunKey, str, int]  # run, product and snapshot number
+
+class Tag(msgspec.Struct, frozen=True):
+    """A name for one state of a lake, whose data is kept for as long as the tag exists.
+
+    Reading its attributes reads no data.
+
+    Attributes
+    ----------
+    name
+        The name, which `cl.open_lake` takes as `at`.
+    commit
+        The number of the last commit that the state includes.
+    time
+        When the tag was made, in seconds since 1970.
+
+    Examples
+    --------
+    >>> _ = cl.ingest("CAMELS", "tagged", run="CV_0", z=0, products="subfind", progress=False)
+    >>> cl.tag("tagged", "paper-v1").name
+    'paper-v1'
+    """
+
+    name: str
+    """The name, which `cl.open_lake` takes as `at`."""
+    commit: int
+    """The number of the last commit that the state includes."""
+    time: float
+    """When the tag was made, in seconds since 1970."""
 
 
 class Commit(msgspec.Struct, omit_defaults=True):
-    """One log entry. It publishes a run and perhaps a stored product, or condemns data folders."""
+    """One log entry.
+
+    It publishes a run and perhaps a stored product, condemns data folders, or changes the tags.
+    """
 
     time: float
     writer: str  # a random token, by which a writer recognises its own entry
@@ -68,6 +104,13 @@ class Commit(msgspec.Struct, omit_defaults=True):
     product: str
     stored: StoredProduct | None = msgspec.field(name="unit")
     condemned: list[str] = []  # data folders whose files may be deleted
+    tag: Tag | None = None
+    untag: str = ""  # the name of a tag that is removed
+
+    @classmethod
+    def without_data(cls, **contents: Any) -> "Commit":
+        """Return a new entry that publishes nothing, and has these other fields."""
+        return cls(time.time(), secrets.token_hex(8), None, "", None, **contents)
 
 
 class _LastCommit(msgspec.Struct):
@@ -76,6 +119,7 @@ class _LastCommit(msgspec.Struct):
     lake_id: str
     number: int
     commit: Commit
+    listed: int = 0  # the listing has the changes of at least so many entries
 
 
 class _PackedRows(msgspec.Struct):
@@ -92,6 +136,7 @@ class _Checkpoint(msgspec.Struct):
     runs: list[Run]
     products: dict[str, _PackedRows]
     row_bytes: int
+    tags: list[Tag] = []
 
 
 def entry_key(number: int) -> str:
@@ -99,10 +144,10 @@ def entry_key(number: int) -> str:
     return f"log/{number // 1000:06d}/{number:09d}.json"
 
 
-def _read_checkpoint(storage: Storage) -> _Checkpoint | None:
-    """Read the checkpoint, or return None if it is absent, damaged or in another row layout."""
+def _read_checkpoint(storage: Storage, key: str = CHECKPOINT) -> _Checkpoint | None:
+    """Read a checkpoint, or return None if it is absent, damaged or in another row layout."""
     with contextlib.suppress(DamagedLakeError):
-        state = read_record(storage, CHECKPOINT, _Checkpoint)
+        state = read_record(storage, key, _Checkpoint)
         return state if state and state.row_bytes in _ROW_SIZES else None
     return None
 
@@ -146,6 +191,10 @@ class CommitLog:
         self.product_rows: dict[str, dict[RunKey, np.ndarray]] = {}
         # The `freeable_bytes` of each snapshot that has any, by run and snapshot number.
         self.freeable: dict[tuple[RunKey, int], int] = {}
+        self.tags: dict[str, Tag] = {}  # by name, oldest first
+        self.is_fixed = False  # whether a user chose this state, so that it must never catch up
+        self.opened_tag: str | None = None  # the name by which they chose it
+        self.listed = 0  # the listing has the changes of at least so many entries
         # The next three cover only the entries that were not loaded from the checkpoint, which
         # include all that were added after the log was opened.
         self.condemned: list[str] = []
@@ -169,7 +218,8 @@ class CommitLog:
             return None
         log, (state, last) = cls(storage, marker.id), reads
         log.marker = marker
-        if state:
+        # A writer of format 1 that was still running when the lake was tagged leaves the tags out.
+        if state and (state.row_bytes == PRODUCT_ROW.itemsize or not marker.migrated):
             log._load_checkpoint(state)
         # Look one entry past the end: a lost entry would otherwise be taken for the end of the log,
         # and bring back data that was replaced.
@@ -180,6 +230,7 @@ class CommitLog:
                 raise log._missing_entry_error(end)
         if last and last.lake_id == marker.id and last.number >= log.entries:
             log._recover_from_copy(last)
+        log._note_listed(last)
         return log
 
     def _recover_from_copy(self, last: _LastCommit | None) -> None:
@@ -218,16 +269,23 @@ class CommitLog:
         Raises `OutdatedError` if `storage` has no lake or another one, and `DamagedLakeError` if an
         entry is missing.
         """
-        _check_same_lake(storage, read_marker(storage), lake_id)
+        _check_same_lake(storage, marker := read_marker(storage), lake_id)
         log = cls(storage, lake_id)
-        if (state := _read_checkpoint(storage)) and state.entries <= entries:
-            log._load_checkpoint(state)
-        for commit in log._read_entries(range(log.entries, entries)):
-            if commit is None:
-                log._recover_from_copy(_read_last_commit(storage))
-            else:
-                log._apply(commit)
+        log.marker = marker or log.marker
+        for key in filter(None, [log.tagged_checkpoint_key(entries - 1), CHECKPOINT]):
+            if (state := _read_checkpoint(storage, key)) and state.entries <= entries:
+                log._load_checkpoint(state)
+                break
+        log.advance_to(entries)
         return log
+
+    def advance_to(self, entries: int) -> None:
+        """Apply entries until there are so many, or raise `DamagedLakeError` if one is missing."""
+        for commit in self._read_entries(range(self.entries, entries)):
+            if commit is None:
+                self._recover_from_copy(_read_last_commit(self.storage))
+            else:
+                self._apply(commit)
 
     @classmethod
     def create(cls, storage: Storage) -> "CommitLog":
@@ -240,10 +298,15 @@ class CommitLog:
         twin = copy.copy(self)
         twin.runs, twin.condemned = dict(self.runs), list(self.condemned)
         twin.product_rows = {product: dict(rows) for product, rows in self.product_rows.items()}
-        twin.freeable = dict(self.freeable)
+        twin.freeable, twin.tags = dict(self.freeable), dict(self.tags)
         twin._condemned_ids = set(self._condemned_ids)
         twin._publishing_entries = dict(self._publishing_entries)
         return twin
+
+    @property
+    def last_commit(self) -> int:
+        """The number of the last entry that was read, or -1 if there is none."""
+        return self.entries - 1
 
     def is_latest(self) -> bool:
         """Return whether no entry has been added since the last one that was read."""
@@ -259,7 +322,8 @@ class CommitLog:
             for product, rows_by_run in self.product_rows.items()
             if run in rows_by_run
         }
-        return RunContents(self._with_hydro_cosmology(self.runs[run]), rows)
+        fixed_at = self.last_commit if self.is_fixed else None
+        return RunContents(self._with_hydro_cosmology(self.runs[run]), rows, fixed_at)
 
     def _with_hydro_cosmology(self, run: Run) -> Run:
         """Give a twin its hydro run's cosmology if only catalog headers state one.
@@ -293,9 +357,7 @@ class CommitLog:
         """
         past = CommitLog(self.storage, self.lake_id)
         replaced: dict[ProductKey, list[StoredProduct]] = defaultdict(list)
-        for number, commit in enumerate(self._read_entries(range(self.entries))):
-            if commit is None:
-                raise self._missing_entry_error(number)
+        for commit in self.commits(range(self.entries)):
             is_included = commit.time > moment or commit.product == KEPT_RESULTS
             if commit.run and commit.stored and is_included:
                 run, product = commit.run.key, commit.product
@@ -325,6 +387,15 @@ class CommitLog:
                 batch_size = min(_CHECKPOINT_EVERY * batch_size // ahead, _MOST_AHEAD)
             else:
                 batch_size = ahead
+
+    def commits(self, numbers: Sequence[int]) -> Iterator[Commit]:
+        """Yield the entry with each number, or raise `DamagedLakeError` if one is missing."""
+        for number, commit in zip(numbers, self._read_entries(numbers), strict=True):
+            if commit is None and self._recovered and self._recovered.number == number:
+                commit = self._recovered.commit
+            if commit is None:
+                raise self._missing_entry_error(number)
+            yield commit
 
     def _read_entries(self, numbers: Iterable[int]) -> Iterator[Commit | None]:
         """Yield the entry with each number, or None where it is absent."""
@@ -413,45 +484,134 @@ class CommitLog:
 
         return self._append(make_commit) is not None
 
-    def condemn(self, prefixes: list[str], since: int) -> list[str]:
+    def condemn(self, prefixes: list[str], since: int) -> list[str] | None:
         """Add an entry that condemns data folders, and return those that may now be deleted.
 
         No later entry may publish a condemned folder. A folder is left out if an entry numbered
         `since` or later has published it. If all are left out, no entry is added.
+
+        The caller must have spared what `self.tags` need. If another writer has added a tag
+        meanwhile, nothing is condemned, and the result is None.
         """
+        spared = set(self.tags.values())
 
         def make_commit() -> Commit | None:
-            """Return an entry that condemns the folders, or None if none is left.
+            """Return an entry that condemns the folders, or None if none is left or a tag is new.
 
             Folders that entry `since` or a later one has published are left out.
             """
             published = self._publishing_entries
             unused = [path for path in prefixes if published.get(folder_id_of(path), -1) < since]
-            if not unused:
+            if not unused or not spared.issuperset(self.tags.values()):
                 return None
-            return Commit(time.time(), secrets.token_hex(8), None, "", None, unused)
+            return Commit.without_data(condemned=unused)
+
+        if commit := self._append(make_commit):
+            return commit.condemned
+        return [] if spared.issuperset(self.tags.values()) else None
+
+    def add_tag(self, name: str, choose_state: Callable[[], "CommitLog"]) -> tuple[Tag, bool]:
+        """Add an entry that names a state, unless the name is taken, and checkpoint that state.
+
+        Returns the tag of that name, and whether it is new. `choose_state` gives the state, or
+        raises if it cannot be tagged. It is called when the log is up to date, and again whenever
+        another writer came first.
+        """
+        state = self
+
+        def make_commit() -> Commit | None:
+            """Return the entry with the tag, or None if the name is taken."""
+            nonlocal state
+            if name in self.tags:
+                return None
+            state = choose_state()
+            return Commit.without_data(tag=Tag(name, state.last_commit, time.time()))
 
         commit = self._append(make_commit)
-        return commit.condemned if commit else []
+        if commit is None or commit.tag is None:
+            return self.tags[name], False
+        if key := self.tagged_checkpoint_key(state.last_commit):
+            state._write_checkpoint(key)
+        return commit.tag, True
+
+    def remove_tag(self, tag: Tag) -> None:
+        """Add an entry that removes a tag, unless another writer has removed it."""
+        self._append(
+            lambda: Commit.without_data(untag=tag.name) if tag in self.tags.values() else None
+        )
 
     def _append(self, make_commit: Callable[[], Commit | None]) -> Commit | None:
         """Catch up, then write and apply the commit from `make_commit` as the next entry.
 
         If another writer takes the number first, `make_commit` is called again on the newer state.
         Returns the commit, or None if `make_commit` does, in which case nothing is added. Also
-        rewrites the copy of the last entry and, every 32 entries, the checkpoint.
+        rewrites the listing, the copy of the last entry and, every 32 entries, the checkpoint.
         """
         self.check_writable()
         self.catch_up()
         while commit := make_commit():
-            if create_record(self.storage, entry_key(self.entries), commit):
-                self._copy_last(self.entries, commit)
+            number = self.entries
+            if create_record(self.storage, entry_key(number), commit):
                 self._apply(commit)
-                if self.entries % _CHECKPOINT_EVERY == 0:
+                self._list_new_entries(commit)
+                self._copy_last(number, commit)
+                if (number + 1) % _CHECKPOINT_EVERY == 0:
                     self.checkpoint()
                 return commit
             self.catch_up()
         return None
+
+    def update_listing(self) -> None:
+        """Give the listing what it lacks, after a kill or writes by a release that keeps none."""
+        number = self.last_commit
+        if self.listed <= number and (last := self._read_entry(number)):
+            self._list_new_entries(last)
+            self._copy_last(number, last)
+
+    def _list_new_entries(self, last: Commit) -> None:
+        """List the products of the `last` entry, and of earlier ones that nobody has listed yet.
+
+        After a failure the entry still stands, and the next writer tries again.
+        """
+        end = self.entries
+        with contextlib.suppress(StorageError, DamagedLakeError):
+            if self.listed < end - 1:
+                self._note_listed(_read_last_commit(self.storage))
+            if self.listed:
+                commits = *self.commits(range(self.listed, end - 1)), last
+                keys = [
+                    (c.run.key, c.product, c.stored.snapshot) for c in commits if c.run and c.stored
+                ]
+            else:  # One manifest for each product is less to read than the whole log.
+                keys = self.product_keys()
+            self.list_products(keys)
+            self.listed = end
+
+    def _note_listed(self, last: _LastCommit | None) -> None:
+        """Learn from the copy of the last entry how far other writers have brought the listing."""
+        if last and last.lake_id == self.lake_id:
+            self.listed = max(self.listed, min(last.listed, self.entries))
+
+    def product_keys(self) -> list[ProductKey]:
+        """Return the key of every stored product, dropped or not."""
+        return [
+            (run, product, number)
+            for product, rows_by_run in self.product_rows.items()
+            for run, rows in rows_by_run.items()
+            for number in rows["snapshot"].tolist()
+        ]
+
+    def list_products(self, keys: Iterable[ProductKey]) -> None:
+        """Rewrite the listing's files of some products, and bring the log up to date.
+
+        A slow writer may overwrite the file of a later version, so any that changed is done again.
+        """
+        versions = {key: self.stored_product(*key) for key in keys if key[1] != KEPT_RESULTS}
+        while versions:
+            items = versions.items()
+            list(self.storage.map_requests(lambda item: list_product(self.storage, *item), items))
+            self.catch_up()
+            versions = {key: new for key, old in items if (new := self.stored_product(*key)) != old}
 
     def _copy_last(self, number: int, commit: Commit | None) -> None:
         """Write entry `number` to `last-commit.json`, ignoring any storage error.
@@ -460,7 +620,7 @@ class CommitLog:
         """
         with contextlib.suppress(StorageError):  # the entry stands, even on a disk that is now full
             while commit:
-                last = _LastCommit(self.lake_id, number, commit)
+                last = _LastCommit(self.lake_id, number, commit, self.listed)
                 self.storage.replace(LAST_COMMIT, encode_record(LAST_COMMIT, last))
                 number += 1
                 commit = self._read_entry(number)
@@ -482,10 +642,13 @@ class CommitLog:
         """Update the state in memory with the next entry, and count it. Writes nothing.
 
         The entry's run and stored product replace any earlier versions, and its condemned folders
-        are noted.
+        and tags are noted.
         """
         self.condemned += commit.condemned
         self._condemned_ids.update(map(folder_id_of, commit.condemned))
+        if commit.tag:
+            self.tags[commit.tag.name] = commit.tag
+        self.tags.pop(commit.untag, None)
         if commit.run is not None:
             self.runs[commit.run.key] = commit.run
         if commit.run is not None and commit.stored is not None:
@@ -509,16 +672,29 @@ class CommitLog:
 
     def checkpoint(self) -> None:
         """Write the current state as the checkpoint, unless that is up to date or writing fails."""
-        if self.entries == self._checkpointed_entries:
-            return
+        if self.entries != self._checkpointed_entries and self._write_checkpoint(CHECKPOINT):
+            self._checkpointed_entries = self.entries
+
+    def tagged_checkpoint_key(self, number: int) -> str | None:
+        """Return the path of the checkpoint of a tag at entry `number`; None without that entry.
+
+        It has the entry's random token, so that a log restored from a backup finds no wrong state.
+        """
+        commit = self._read_entry(number) if number >= 0 else None
+        return f"{TAGGED_CHECKPOINTS}/{number:09d}-{commit.writer}.msgpack" if commit else None
+
+    def _write_checkpoint(self, key: str) -> bool:
+        """Write the current state to the file `key`, and return whether that succeeded."""
         products = {
             product: self._pack_rows(rows_by_run)
             for product, rows_by_run in self.product_rows.items()
         }
-        state = _Checkpoint(self.entries, list(self.runs.values()), products, PRODUCT_ROW.itemsize)
+        runs, tags = list(self.runs.values()), list(self.tags.values())
+        state = _Checkpoint(self.entries, runs, products, PRODUCT_ROW.itemsize, tags)
         with contextlib.suppress(StorageError):
-            self.storage.replace(CHECKPOINT, encode_record(CHECKPOINT, state))
-            self._checkpointed_entries = self.entries
+            self.storage.replace(key, encode_record(key, state))
+            return True
+        return False
 
     def delete_checkpoint(self) -> None:
         """Delete the checkpoint file, which loses no data."""
@@ -534,6 +710,7 @@ class CommitLog:
     def _load_checkpoint(self, state: _Checkpoint) -> None:
         """Set the state in memory to that of a checkpoint."""
         self.runs = {run.key: run for run in state.runs}
+        self.tags = {tag.name: tag for tag in state.tags}
         for product, packed in state.products.items():
             rows = _unpack_rows(packed, state.row_bytes)
             spans = itertools.pairwise(itertools.accumulate(packed.rows_per_run, initial=0))
@@ -550,4 +727,6 @@ class CommitLog:
                     (state.runs[owner].key, int(rows["snapshot"][index])): int(sizes[index])
                     for owner, index in zip(owners, indices, strict=True)
                 }
-        self.entries = self._checkpointed_entries = state.entries
+        self.entries = state.entries
+        if state.row_bytes == PRODUCT_ROW.itemsize:  # or else the next writer replaces it
+            self._checkpointed_entries = state.entries

@@ -9,7 +9,7 @@ import os
 import pickle
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from camels_lake.store.log import CommitLog, RunKey
@@ -53,6 +53,7 @@ class LogVersion:
     storage: Storage
     lake_id: str
     entries: int
+    is_fixed: bool = False
 
     def run_contents(self, run: RunKey) -> RunContents:
         """Return the stored products of a run. Each process reads the log once, and caches it."""
@@ -64,7 +65,7 @@ class LogVersion:
             _opened[key] = log
             if len(_opened) > _LOGS_KEPT:
                 del _opened[next(iter(_opened))]
-        return log.run_contents(run)
+        return replace(log.run_contents(run), fixed_at=log.last_commit if self.is_fixed else None)
 
 
 def portable_log(
@@ -73,7 +74,7 @@ def portable_log(
     """Return a substitute for `log` with all that these runs' boxes at `snapshots` can read.
 
     It is a `LogExcerpt` with their rows of the index or, if that would exceed `LARGEST_EXCERPT`
-    bytes and the log has no newer entry, a `LogVersion`.
+    bytes and the log is tagged or has no newer entry, a `LogVersion`.
     """
     excerpt: dict[RunKey, RunContents] = {}
     size = 0
@@ -82,6 +83,6 @@ def portable_log(
         was_small = size <= LARGEST_EXCERPT
         size += _RUN_BYTES + sum(rows.nbytes for rows in contents.rows.values())
         # If the lake has grown since it was opened, each worker might have to replay the whole log.
-        if was_small and size > LARGEST_EXCERPT and log.is_latest():
-            return LogVersion(log.storage, log.lake_id, log.entries)
+        if was_small and size > LARGEST_EXCERPT and (log.opened_tag or log.is_latest()):
+            return LogVersion(log.storage, log.lake_id, log.entries, log.is_fixed)
     return LogExcerpt(pickle.dumps(excerpt, pickle.HIGHEST_PROTOCOL))

@@ -32,6 +32,7 @@ class ProductFiles:
     snapshot: int
     version: str
     reads: dict[str, str]  # the reader's recorded dependencies, to which failed reads are added
+    fixed_at: int | None = None  # the commit number, if the lake was opened at a fixed state
 
     @property
     def location(self) -> str:
@@ -76,16 +77,23 @@ class ProductFiles:
     def _check_current(self) -> None:
         """Reread the commit log, and raise `OutdatedError` if the product has another version.
 
-        The failure is first recorded in `reads`, so that no result made despite it is reused.
+        The failure is first recorded in `reads`, so that no result made despite it is reused. The
+        files of a tagged state are never deleted, so there the caller reports damage instead.
         """
-        stored = CommitLog.open(self.storage).stored_product(self.run, self.product, self.snapshot)
-        if stored and stored.version != self.version:
+        log = CommitLog.open(self.storage)
+        stored = log.stored_product(self.run, self.product, self.snapshot)
+        is_tagged = any(tag.commit == self.fixed_at for tag in log.tags.values())
+        if stored and stored.version != self.version and not is_tagged:
             # No input ever has this fingerprint, so a result made despite the error is not reused.
             self.reads[f"{DROPPED}/{self.product}"] = "outdated"
+            when, advice = f"{self.location} was opened", "Reopen the lake."
+            if self.fixed_at is not None:
+                when = f"commit {self.fixed_at} of {self.location}"
+                advice = "Only a tag keeps them. Open a tag or a later commit."
             raise OutdatedError(
                 f"{product_label(self.run, self.snapshot, self.product)} was "
-                f"{'dropped' if stored.dropped else 'replaced'} after {self.location} was opened, "
-                "and its old files are gone. Reopen the lake."
+                f"{'dropped' if stored.dropped else 'replaced'} after {when}, "
+                f"and its old files are gone. {advice}"
             )
 
 
@@ -106,10 +114,13 @@ class DroppedProductFiles(ProductFiles):
         suite, volume, name = map(shlex.quote, self.run)
         output = "" if self.snapshot == WHOLE_RUN else f" --snapshot {self.snapshot}"
         products = "snapshot,subfind" if self.product == MEMBERS else self.product
+        fixed = ""
+        if self.fixed_at is not None:
+            fixed = f" The state at commit {self.fixed_at} never changes, so then leave out at=."
         raise DroppedError(
             f"{product_label(self.run, self.snapshot, self.product)}: its "
             f"{'particles were' if self.product == SNAPSHOT else 'data was'} dropped, and no kept "
             f"result answers this. `camels-lake ingest SOURCE LAKE --suite {suite} --volume "
-            f"{volume} --run {name}{output} --products {products}` brings back what was dropped. "
-            "cl.kept_results(LAKE) reads what is kept."
+            f"{volume} --run {name}{output} --products {products}` brings back what was dropped."
+            f"{fixed} cl.kept_results(LAKE) reads what is kept."
         )

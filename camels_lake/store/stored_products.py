@@ -30,6 +30,9 @@ UNCOUNTED = -1  # in `StoredProduct.wind`, if no field of the stars was ingested
 
 _ZEROS = (0,) * len(PARTICLE_TYPES)
 
+RunKey = tuple[str, str, str]  # suite, volume and name
+ProductKey = tuple[RunKey, str, int]  # run, product and snapshot number
+
 
 class Run(msgspec.Struct, frozen=True):
     """One simulation's names, and its parameters from each source that states them."""
@@ -214,6 +217,7 @@ class RunContents:
 
     run: Run
     rows: dict[str, np.ndarray]  # by product: PRODUCT_ROW, sorted by snapshot
+    fixed_at: int | None = None  # the commit number, if the lake was opened at a fixed state
 
     def stored_product(self, product: str, snapshot: int) -> StoredProduct | None:
         """Return the product stored at an output, or None. Whole-run products match any output."""
@@ -251,7 +255,9 @@ class RunContents:
         This gives a shared N-body twin the parameters of one of the hydro runs that share it.
         """
         row = self.run.table_row | run.table_row
-        return RunContents(msgspec.structs.replace(self.run, table_row=row), self.rows)
+        return RunContents(
+            msgspec.structs.replace(self.run, table_row=row), self.rows, self.fixed_at
+        )
 
     def restricted_to(self, *snapshots: int) -> "RunContents":
         """Return only what boxes at these outputs can read, which is less to send to a worker.
@@ -268,7 +274,7 @@ class RunContents:
             for product, rows in self.rows.items()
             if product not in unrestricted and product not in WHOLE_RUN_PRODUCTS
         }
-        return RunContents(self.run, self.rows | restricted)
+        return RunContents(self.run, self.rows | restricted, self.fixed_at)
 
 
 def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
@@ -284,11 +290,17 @@ def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
     return counts | {"stars": counts["stars"] - wind, "wind": np.asarray(wind)}
 
 
+def product_name(product: str, snapshot: int) -> str:
+    """Return a stored product's name in paths, such as "snapshot_090" or "sublink"."""
+    return product if snapshot == WHOLE_RUN else f"{product}_{snapshot:03d}"
+
+
 def data_folder_path(run: Run, snapshot: int, folder_id: str, product: str = SNAPSHOT) -> str:
     """Return the path, within the lake, of the data folder of one version of a stored product."""
-    name = product if snapshot == WHOLE_RUN else f"{product}_{snapshot:03d}"
     root = "results" if product == KEPT_RESULTS else "data"
-    return f"{root}/{run.suite}/{run.volume}/{run.name}/{name}-{folder_id}"
+    return (
+        f"{root}/{run.suite}/{run.volume}/{run.name}/{product_name(product, snapshot)}-{folder_id}"
+    )
 
 
 def data_folder_of(key: str) -> str:

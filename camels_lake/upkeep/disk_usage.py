@@ -13,6 +13,7 @@ from camels_lake.results.entries import box_name
 from camels_lake.schema.products import MEMBERS, SNAPSHOT
 from camels_lake.store.claims import Claim, ListedClaim, list_claims, subject_of
 from camels_lake.store.log import CommitLog
+from camels_lake.store.tagged_files import tagged_freeable
 from camels_lake.upkeep.freeing import cached_radii
 
 _QUEUED = "paused", "waiting"  # the kinds of claims that wait for room, in their order
@@ -34,12 +35,16 @@ class DiskUsage:
     claims: list[ListedClaim]  # those in force
     abandoned: list[ListedClaim]
     time: float  # the Unix time before any of this was read
+    tagged: dict[
+        BoxKey, list[str]
+    ]  # the boxes that are left out of `sizes`, with their tags' names
 
     @classmethod
     def of(cls, log: CommitLog, cache: Cache, only: Collection[BoxKey] | None = None) -> Self:
         """List the claims and the radii in `cache`, and bring `log` up to date.
 
-        With `only`, other boxes are not counted. Boxes that have been freed cost no time.
+        With `only`, other boxes are not counted. Nor are those that a tag holds as they are, since
+        freeing them would delete nothing. Boxes that have been freed cost no time.
         """
         # The claims come first: a fetch that ends meanwhile is then counted twice, and not missed.
         now, claims = time.time(), list_claims(log.storage)
@@ -52,11 +57,14 @@ class DiskUsage:
         for (run, number), size in extras.items():
             if (stored := log.stored_product(run, SNAPSHOT, number)) and stored.transient:
                 sizes[run, number] += size
+        counted = {box: n for box, n in sizes.items() if n and (only is None or box in only)}
+        tagged = {box: names for box, names in tagged_freeable(log).items() if box in counted}
         return cls(
-            {box: size for box, size in sizes.items() if size and (only is None or box in only)},
+            {box: size for box, size in counted.items() if box not in tagged},
             [claim for claim in claims if not claim.is_abandoned],
             [claim for claim in claims if claim.is_abandoned],
             now,
+            tagged,
         )
 
     def _of_kind(self, *kinds: str) -> list[ListedClaim]:

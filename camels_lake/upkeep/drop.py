@@ -66,7 +66,8 @@ def drop_particles(
     `cl.ingest` brings the data back. Running the call again finishes a drop that was killed.
 
     The N-body twins of the selected runs are dropped too. A twin stays if a run that keeps its
-    particles shares it, or if it would keep no result.
+    particles shares it, or if it would keep no result. Files that a tag needs stay on disk, for
+    that tag alone, and the report says so.
 
     Parameters
     ----------
@@ -114,6 +115,7 @@ def drop_particles(
     selector = Selector(suite, volume, set, run, snapshot, z)
     if _means_kept_results(products):
         _delete_kept_results(log, selector, force, freed)
+        freed.note_spared()
         return freed
     products = select_products(products)
     selected = select_stored_products(log, selector, products)
@@ -136,6 +138,7 @@ def drop_particles(
             )
             _refuse(refused, message, freed)
     _keep_results_and_drop(log, selected, keep_plan, freed, force=force)
+    freed.note_spared()
     return freed
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 
 from camels_lake.box.reader import Dependencies
-from camels_lake.errors import DamagedLakeError, UsageError, check_flags, listing
+from camels_lake.errors import DamagedLakeError, StorageError, UsageError, check_flags, listing
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.caching.cleanup import remove_dead_results
 from camels_lake.results.dependencies import InputFinder, irreplaceable_boxes
@@ -17,9 +17,12 @@ from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.store.claims import CLAIMS, subject_of
 from camels_lake.store.data_folders import Freed, NeededFiles, condemn_and_remove, list_data_folders
 from camels_lake.store.leases import LAST_USES
-from camels_lake.store.log import CommitLog, RunKey
+from camels_lake.store.listing import LISTING
+from camels_lake.store.log import TAGGED_CHECKPOINTS, CommitLog, RunKey
+from camels_lake.store.states import tagged_states
 from camels_lake.store.storage import FileEntry, Folder, Location, open_for_writing
 from camels_lake.store.stored_products import StoredProduct, products_from_rows
+from camels_lake.upkeep.listing_checks import repair_listing
 
 DEFAULT_GRACE = "7d"
 # The commit log does not protect temporary files or cached results, so only their age, in seconds,
@@ -35,9 +38,12 @@ _LEFTOVER = re.compile(
     r"|log/\d{6}/\.\d{9}\.json\.[0-9a-f]{12}"
     r"|cache/[0-9a-f]{20}/\.[0-9a-f]{32}\.msgpack\.[0-9a-f]{12}"
     r"|scratch/tmp\w{8}"
-    r"|(leases/used|source(/[^/]+)*)/\.[^/]+\.[0-9a-f]{12}"
+    r"|(leases/used|(source|listing)(/[^/]+)*)/\.[^/]+\.[0-9a-f]{12}"
 )
-_FOLDERS_WITH_LEFTOVERS = "log", "cache", "scratch", "leases", "source"
+_FOLDERS_WITH_LEFTOVERS = "log", "cache", "scratch", "leases", "source", LISTING
+_TAGGED_CHECKPOINT = re.compile(
+    rf"{TAGGED_CHECKPOINTS}/\.?\d{{9}}-[0-9a-f]{{16}}\.msgpack(\.[0-9a-f]{{12}})?"
+)
 _DOWNLOAD_LOCK = re.compile(r"(scratch/download-[^/]+-[0-9a-f]{12})\.lock")
 
 
@@ -47,9 +53,9 @@ def gc(
     """Remove abandoned files, replaced data and stale cached results from a lake.
 
     The call lists the lake's files and reads its manifests, but reads no bulk data. Files that are
-    not the lake's own are never removed. Any `grace` is safe beside writers, but a writer whose
-    unfinished data is removed starts that product again, and a reader whose replaced data is
-    removed must reopen the lake.
+    not the lake's own, or that a tag needs, are never removed. Any `grace` is safe beside writers,
+    but a writer whose unfinished data is removed starts that product again, and a reader whose
+    replaced data is removed must reopen the lake.
 
     Parameters
     ----------
@@ -91,9 +97,14 @@ def gc(
     _remove_stale_results(log, cutoff, freed)
     if isinstance(log.storage, Folder):
         _remove_leftovers(log.storage, cutoff, freed)
+    if not dry_run:  # first, so that it never names a file that is gone
+        with suppress(StorageError):  # the disk is full, which is no reason to free nothing
+            repair_listing(log.copy())
     # With no grace period, remove everything unused, even if another machine's clock runs ahead.
     _remove_unused_data(log, now - seconds if seconds else float("inf"), freed)
     _remove_old_claims(log, cutoff, freed)
+    _remove_untagged_checkpoints(log, cutoff, freed)
+    freed.note_spared()
     if not dry_run:
         log.checkpoint()
     return freed
@@ -152,6 +163,14 @@ def _remove_old_claims(log: CommitLog, cutoff: float, freed: Freed) -> None:
     freed.remove(log.storage, [f for f in files if f.modified < cutoff and f.key not in freeable])
 
 
+def _remove_untagged_checkpoints(log: CommitLog, cutoff: float, freed: Freed) -> None:
+    """Remove the checkpoints of tags that are gone, if written before the Unix time `cutoff`."""
+    tagged = {log.tagged_checkpoint_key(tag.commit) for tag in log.tags.values()}
+    files = log.storage.entries(TAGGED_CHECKPOINTS)
+    old = (f for f in files if f.modified < cutoff and _TAGGED_CHECKPOINT.fullmatch(f.key))
+    freed.remove(log.storage, [file for file in old if file.key not in tagged])
+
+
 def _current_products(log: CommitLog) -> Iterator[tuple[RunKey, str, StoredProduct]]:
     """Yield the run, the product's name and the log's record of everything that the lake stores."""
     for product, rows_by_run in log.product_rows.items():
@@ -186,11 +205,14 @@ def _remove_stale_results(log: CommitLog, cutoff: float, freed: Freed) -> None:
     # sense of them. The set is computed again only when the log has grown.
     spared_boxes = functools.lru_cache(1)(lambda entries: irreplaceable_boxes(log))
 
-    inputs = InputFinder(log)
+    inputs_of = functools.cache(InputFinder)
 
     def is_useless(box: str, dependencies: Dependencies | None) -> bool:
-        """Return whether a result is unreadable, or was computed from data that has changed."""
-        return dependencies is None or inputs.is_stale(boxes[box], dependencies)
+        """Return whether a result is unreadable, or fits neither the lake's data nor a tag's."""
+        states = (s for s in (log, *tagged_states(log).values()) if boxes[box][0] in s.runs)
+        return dependencies is None or all(
+            inputs_of(state).is_stale(boxes[box], dependencies) for state in states
+        )
 
     def can_remove(box: str, dependencies: Dependencies | None) -> bool:
         """Return whether a result is unreadable or outdated, and its box's data was not dropped.

@@ -15,6 +15,7 @@ from camels_lake.schema.choices import NameChoice, NumberChoice
 from camels_lake.schema.selector import Selector
 from camels_lake.store.backends.website import Website
 from camels_lake.store.log import CommitLog
+from camels_lake.store.states import At, open_state
 from camels_lake.store.storage import Location, Storage, open_storage
 from camels_lake.upkeep.selecting import select_boxes
 
@@ -32,6 +33,7 @@ def kept_results(
     run: NameChoice = None,
     snapshot: NumberChoice = None,
     z: NumberChoice = None,
+    at: At = None,
     cache: Location | None = None,
 ) -> Iterator["xr.Dataset"]:
     """Read the stored results of the selected boxes one by one, without the queries that made them.
@@ -45,6 +47,8 @@ def kept_results(
     lake
         The lake's folder or URL.
     {selector.OPTIONS}
+    at
+        The name of a tag, or a commit number, whose state of the lake to read.
     {selector.CACHE}
 
     Returns
@@ -71,7 +75,7 @@ def kept_results(
     >>> [(result.run, result.snapshot, result.outdated) for result in cl.kept_results("small")]
     [('CV_0', 90, 0)]
     """
-    log = CommitLog.open(open_storage(lake))
+    log = open_state(open_storage(lake), at)
     if isinstance(log.storage, Website) and not log.marker.migrated:
         raise UsageError(
             "A web server does not list the results of format 1. Open the lake as a folder or "
@@ -99,8 +103,9 @@ def open_caches(log: CommitLog, location: Location | None) -> Cache:
 def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator["xr.Dataset"]:
     """Yield each box's kept results and then its other cached ones, without repeating any.
 
-    Interim and damaged cached results are skipped. A damaged kept result raises `DamagedLakeError`,
-    as does a damaged one of dropped data in a lake of format 1.
+    Interim and damaged cached results are skipped, as are those of other states' data. A damaged
+    kept result raises `DamagedLakeError`, as does a damaged one of dropped data in a lake of
+    format 1.
     """
     from camels_lake.results.statistics.format1_keys import describes_built_in  # imports xarray
 
@@ -122,15 +127,18 @@ def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator
         run, number = box
         name = box_name(log.lake_id, run, number)
         cached_entries, yielded = list(cache.entries([name])), set()
-        log.catch_up()  # a drop may have moved results out of the cache meanwhile
+        if not log.is_fixed:
+            log.catch_up()  # a drop may have moved results out of the cache meanwhile
         for result in read_kept_list(log.storage, log.run_contents(run), number):
             yielded.add(result_identity(result.digest, result.reads))
             yield read_labelled(box, result.entry(log.storage), log.storage)
         for cached in cached_entries:
             try:
                 entry = require_entry(cached)
-                identity = result_identity(cached.digest, entry.reads)
-                if not entry.interim and identity not in yielded:
+                identity = result_identity(cached.key_digest, entry.reads)
+                involves_fixed_state = log.is_fixed or cached.digest != cached.key_digest
+                is_of_other_state = involves_fixed_state and inputs.is_stale(box, entry.reads)
+                if not (entry.interim or identity in yielded or is_of_other_state):
                     dataset = read_labelled(box, entry, cached.storage)
                     yielded.add(identity)
                     yield dataset

@@ -9,16 +9,19 @@ from camels_lake.store.log import CommitLog
 from camels_lake.store.marker import upgrade_marker
 from camels_lake.store.storage import Location, open_for_writing
 from camels_lake.upkeep.kept_results import open_caches
+from camels_lake.upkeep.listing_checks import repair_listing
 
 
 @fill_docstring
 def migrate(lake: Location, *, cache: Location | None = None) -> int:
     """Upgrade a lake to the current format, and record the results of all dropped data in its log.
 
-    The call reads and copies those results, but no particles or catalogs. A lake can be read
-    without migrating. Afterwards `cl.verify` notices a deleted result, and earlier releases refuse
-    the lake. Migration is safe beside readers and writers. If it is killed, the lake answers every
-    query as before; run it again to finish.
+    The call reads and copies those results, but no particles or catalogs. It also writes the
+    listing by which other tools find the data. A lake can be read without migrating.
+
+    Afterwards `cl.verify` notices a deleted result, and earlier releases refuse the lake. Migration
+    is safe beside readers and writers. If it is killed, the lake answers every query as before; run
+    it again to finish.
 
     Parameters
     ----------
@@ -53,6 +56,7 @@ def migrate(lake: Location, *, cache: Location | None = None) -> int:
         for cached in keep_plan.unusable
         if cached.storage is log.storage and cached.layout is FORMAT_1
     ]
+    repair_listing(log)
     log.checkpoint()
     if damaged:
         raise DamagedLakeError(

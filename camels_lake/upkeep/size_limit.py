@@ -76,11 +76,23 @@ class SizeLimit:
         """Free the least recently used boxes that nobody has leased, until the rest fit the limit.
 
         What killed processes left behind is deleted too. With `only`, no other box is counted or
-        freed. The result has a note for each box that cannot be freed.
+        freed. The result has a note for each box that cannot be freed, and for each tag that keeps
+        the lake above the limit.
         """
         freed = Freed()
         with may_block_pool(), _threads_of(log).freeing:
-            self._free(log, DiskUsage.of(log, self._caches(log), only), 0, freed, only)
+            usage = DiskUsage.of(log, self._caches(log), only)
+            self._free(log, usage, 0, freed, only)
+        names = set(freed.spared)
+        tagged_bytes = sum(log.freeable.get(box, 0) for box in usage.tagged)
+        if usage.total + tagged_bytes > self.max_bytes:
+            names.update(*usage.tagged.values())
+        # The note has no figure that changes between boxes, so that one warning covers a sweep.
+        freed.notes += [
+            f"The tag {name!r} needs fetched particles, which the size limit neither counts nor "
+            "frees. `camels-lake tag LAKE` shows what each tag holds."
+            for name in sorted(names)
+        ]
         return freed
 
     def _caches(self, log: CommitLog) -> Cache:

@@ -4,21 +4,22 @@ These checks need only the lake. `cl.verify` can also compare with the source an
 it is in `ingestion/verify_source.py`.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 
-from camels_lake.errors import DamagedLakeError, LakeError
+from camels_lake.errors import DamagedLakeError, LakeError, listing
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.caching.layout import FORMAT_1
 from camels_lake.results.dependencies import BoxKey, boxes_reading
 from camels_lake.results.kept_results.reading import REMEDY, read_kept_list
 from camels_lake.schema.products import KEPT_RESULTS
 from camels_lake.store.arrays.columns import ColumnReader
-from camels_lake.store.log import CommitLog, ProductKey
+from camels_lake.store.log import CommitLog, ProductKey, Tag
 from camels_lake.store.manifest import SnapshotManifest, TableManifest
 from camels_lake.store.records import digest
+from camels_lake.store.states import products_not_in, tagged_states
 from camels_lake.store.storage import Storage
-from camels_lake.store.stored_products import data_folder_of, product_label
+from camels_lake.store.stored_products import StoredProduct, data_folder_of, product_label
 from camels_lake.store.tables.table_reader import PackedTableReader
 from camels_lake.upkeep.kept_results import require_entry
 from camels_lake.upkeep.report import Outcome, Report
@@ -90,3 +91,43 @@ def verify_kept_results(log: CommitLog, keys: list[ProductKey], report: Report) 
                     intact += 1
     if intact:
         report.notes.append(f"{intact:,} kept results are whole.")
+
+
+def tagged_versions(
+    log: CommitLog, keys: Collection[ProductKey]
+) -> Iterator[tuple[Tag, ProductKey, StoredProduct]]:
+    """Yield each tag's version of each of these products, where it is not the present one."""
+    selected = set(keys)
+    for tag, state in tagged_states(log).items():
+        yield from ((tag, *pair) for pair in products_not_in(state, log) if pair[0] in selected)
+
+
+def tagged_outcomes(
+    log: CommitLog, label: str, product: str, tags: list[str], problems: list[str]
+) -> list[Outcome]:
+    """Return the outcome of checking what only `tags` need, or none if those have been removed."""
+    label = f"{label} of the tag {listing(map(repr, tags))}"
+    if not problems:
+        return [Outcome(label, "verified", product=product)]
+    with suppress(LakeError):
+        log.catch_up()
+    if log.tags.keys().isdisjoint(tags):
+        return []
+    remedy = "A repair cannot change a tag. Restore the files from a backup, or remove the tag."
+    return [Outcome(label, "failed", " ".join([*problems, remedy]), product=product)]
+
+
+def verify_tagged_results(log: CommitLog, keys: list[ProductKey], report: Report) -> None:
+    """Check every byte of the lists of kept results that only tags have, for some products' boxes.
+
+    `report` gets a failed outcome for each damaged list.
+    """
+    lists = [(run, KEPT_RESULTS, number) for run, number in boxes_of_products(keys)]
+    states = tagged_states(log)
+    for tag, (run, _, number), _ in list(tagged_versions(log, lists)):
+        try:
+            for result in read_kept_list(log.storage, states[tag].run_contents(run), number):
+                result.check(log.storage)
+        except DamagedLakeError as error:
+            label = product_label(run, number, KEPT_RESULTS)
+            report.outcomes += tagged_outcomes(log, label, KEPT_RESULTS, [tag.name], [str(error)])

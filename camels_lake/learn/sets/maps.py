@@ -404,6 +404,8 @@ def _how_to_reopen(lake: Lake) -> dict[str, Any]:
         open_options["cache"] = caches[0].storage.location
     if len({cache.cap for cache in caches}) == 1:
         open_options["cache_size"] = float(caches[0].cap)
+    if selection.log.is_fixed:  # by its number, since a tag may be removed and its name reused
+        open_options["at"] = selection.log.last_commit
     if selection.stored_abundances:
         open_options["abundances"] = "stored"
     return {"opened_with": open_options, "twins": selection.of_twins}

@@ -49,7 +49,7 @@ from camels_lake.results.result import Result
 from camels_lake.runtime.environment import cache_folder
 from camels_lake.store.backends.bucket import AccessRefusedError
 from camels_lake.store.log import CommitLog
-from camels_lake.store.records import encode_record, read_record
+from camels_lake.store.records import encode_record, fingerprint, read_record
 from camels_lake.store.storage import Location, Storage, open_storage
 
 if TYPE_CHECKING:
@@ -77,6 +77,11 @@ class CachedEntry:
     box: str
     digest: str
     entry: ResultEntry | None
+
+    @property
+    def key_digest(self) -> str:
+        """The digest by which queries ask for the result. A fixed state stores it under another."""
+        return self.entry.key.digest if self.entry and self.entry.key else self.digest
 
     def remove(self) -> None:
         """Delete this result from the cache: first its record, then its large arrays."""
@@ -107,6 +112,7 @@ class Cache:
     write_to: tuple[CacheLocation, ...] = ()  # a result goes to the first that accepts it
     stores_steps: bool = False
     has_format1: bool = False  # whether the lake may have results that format 1 stored
+    fixed_at: int | None = None  # the commit number, if the lake was opened at a fixed state
 
     @classmethod
     def of(cls, log: CommitLog, location: Location | bool, cap: float | None) -> "Cache":
@@ -135,6 +141,7 @@ class Cache:
             tuple(write_to),
             stores_steps=True,
             has_format1=has_format1,
+            fixed_at=log.last_commit if log.is_fixed else None,
         )
 
     @classmethod
@@ -158,14 +165,25 @@ class Cache:
         reader = reader_of(box)
         return box_name(self.lake_id, reader.run.key, reader.snapshot)
 
+    def _own_digest(self, digest: str) -> str:
+        """Return the digest under which a result is stored, given that of its key.
+
+        A fixed state has digests of its own, or its results and the present ones of corrected data
+        would keep overwriting each other.
+        """
+        return digest if self.fixed_at is None else fingerprint([digest, self.fixed_at])
+
     def find(self, box: "Box", digest: str, layout: CacheLayout = CACHE) -> Result | None:
         """Return the cached result with this key digest, or None if absent, damaged or stale.
 
         Local caches are searched first. A result that is found is marked as recently used, and its
-        inputs are recorded as dependencies of `box`.
+        inputs are recorded as dependencies of `box`. A fixed state also gets the results of the
+        present one, if their inputs are the same.
         """
-        path = layout.entry_path(self.name_of(box), digest)
-        for storage in sorted(self.read_from, key=lambda source: source.is_remote):
+        name, digests = self.name_of(box), dict.fromkeys([self._own_digest(digest), digest])
+        paths = [layout.entry_path(name, each) for each in digests]
+        storages = sorted(self.read_from, key=lambda source: source.is_remote)
+        for storage, path in itertools.product(storages, paths):
             with suppress(DamagedLakeError, StorageError):
                 entry = read_record(storage, path, ResultEntry)
                 if entry and inputs_are_current(box, entry.reads) and entry.touch_arrays(storage):
@@ -243,7 +261,7 @@ class Cache:
         if no location accepts it, or as soon as one is full. A location other than the last that
         denies access is skipped for the next minute.
         """
-        causes = []
+        causes, digest = [], self._own_digest(digest)
         for target in self.write_to:
             location = target.storage.location
             until, message = _refusals.get(location, (0, ""))

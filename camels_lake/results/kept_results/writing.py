@@ -140,7 +140,7 @@ class KeepPlan:
             self._steps.append(cached)
         elif (used := self._products_used(box, entry.reads)) or self._is_outdated_copy(box, cached):
             if entry.touch_arrays(cached.storage):
-                to_keep = self._mark_to_keep(box, cached.digest, entry.reads, entry.recipe)
+                to_keep = self._mark_to_keep(box, cached.key_digest, entry.reads, entry.recipe)
                 to_keep.copies.append(cached)
                 self._add_description(used, entry.recipe, entry.reads)
             else:
@@ -283,7 +283,7 @@ def _copy_first_intact(
         data = encode_record(path, entry)
         writer.write(path, [data])
         return KeptResult(
-            cached.digest, entry.key, entry.recipe, entry.reads, path, checksum_of(data)
+            cached.key_digest, entry.key, entry.recipe, entry.reads, path, checksum_of(data)
         )
     return None
 
