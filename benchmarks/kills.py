@@ -8,6 +8,7 @@ never use obstore, and has no thread of ours left when it forks.
 """
 
 import functools
+import json
 import multiprocessing
 import random
 import signal
@@ -31,7 +32,7 @@ from camels_lake.results.caching import eviction
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.kept_results.writing import KeepPlan
 from camels_lake.runtime import threads
-from camels_lake.schema.products import MEMBERS, SNAPSHOT
+from camels_lake.schema.products import KEPT_RESULTS, MEMBERS, SNAPSHOT
 from camels_lake.store import storage
 from camels_lake.store.log import CommitLog
 from camels_lake.store.manifest import read_snapshot_manifest, read_table_manifest
@@ -42,6 +43,8 @@ _SHEETS = ["subfind", "rockstar", "sublink", "consistent_trees"]
 # A writer has several threads. A kill counts for the first of these that any of them is in.
 _PHASES: dict[str, list[tuple[Any, str]]] = {
     "writing the checkpoint": [(CommitLog, "checkpoint")],
+    "writing the listing": [(CommitLog, "list_products")],
+    "tagging": [(CommitLog, "add_tag"), (CommitLog, "remove_tag")],
     "committing": [(CommitLog, "_append")],
     "evicting": [(eviction._CacheInventory, "_evict_next")],
     "copying kept results": [(KeepPlan, "_commit_box")],
@@ -139,9 +142,26 @@ def read(log: CommitLog) -> None:
         assert len(box.particles("dm", "Coordinates").Coordinates) == 8**3
 
 
+def check_listing(log: CommitLog) -> None:
+    """The listing must name the present version of every product that has data, and no other."""
+    listed = {
+        json.loads(bytes(log.storage.read(file.key) or b""))["folder"]
+        for file in log.storage.entries("listing")
+        if file.key.endswith(".json")
+    }
+    stored = ((key, log.stored_product(*key)) for key in log.product_keys())
+    folders = {
+        data_folder_path(log.runs[run], number, unit.folder_id, product)
+        for (run, product, number), unit in stored
+        if unit and not unit.dropped and product != KEPT_RESULTS
+    }
+    assert listed == folders, f"the listing is wrong about {sorted(listed ^ folders)}"
+
+
 def rerun(source: Path, lake: str) -> dict[object, object]:
     """Finish the lake, check it against its source, and give all that it holds."""
     cl.ingest(source, lake, progress=False)
+    check_listing(CommitLog.open(storage.open_storage(lake)))  # before gc, which would repair it
     cl.gc(lake, grace=0)
     cl.verify(lake, source, progress=False)
     log, named = CommitLog.open(storage.open_storage(lake)), set()

@@ -8,6 +8,7 @@ import camels_lake as cl
 
 VOLUME = "L25n256"
 DROPPED, FETCHED, HELD_BACK = "SB35_0", "SB35_1", "SB35_2"
+TAG = "paper-v1"  # lakes of format 2 and later have it
 LARGE = "Group_M_Crit200 > 1e13"
 
 # For each name, the run and what is asked of its box at z = 1.

@@ -15,7 +15,7 @@ import camels_lake as cl
 from camels_lake.schema.products import KEPT_RESULTS, STORED_PRODUCTS
 from camels_lake.store.marker import FORMAT
 from tests.formats import plain_sources as plain
-from tests.formats.stored_queries import DROPPED, HELD_BACK, QUERIES, VOLUME, answer
+from tests.formats.stored_queries import DROPPED, HELD_BACK, QUERIES, TAG, VOLUME, answer
 from tests.helpers.small_lakes import particle_reads
 
 ARCHIVES = sorted(Path(__file__).parent.glob("[0-9].tar.xz"))
@@ -105,6 +105,8 @@ def test_the_current_lake_has_every_product_and_feature(tmp_path):
         KEPT_RESULTS,
     }
     assert any(commit.get("condemned") for commit in log)
+    assert any(commit.get("tag") for commit in log) and any(commit.get("untag") for commit in log)
+    assert any(lake.glob("checkpoints/*")) and any(lake.glob("listing/*/*/*/snapshot_090.json"))
     for flag in ("complete", "dropped", "transient"):
         assert {unit[flag] for unit in units} == {False, True}
     assert any(lake.glob("results/**/c.0.*")) and any(lake.glob("cache/*/*.msgpack"))
@@ -117,6 +119,17 @@ def test_the_current_lake_has_every_product_and_feature(tmp_path):
 
     assert len(folders("CV_0", 90)) > 1  # fields were added later
     assert folders("1P_p2_0", 61) == folders("1P_p1_0", 61)  # linked runs
+
+
+@pytest.mark.parametrize("archive", ARCHIVES[1:], ids=lambda path: path.name)
+def test_the_tag_has_the_data_from_before_two_corrections(archive, tmp_path):
+    lake = unpacked(archive, tmp_path) / "lake"
+    cl.gc(lake, grace=0)
+    expected = plain.hdf5_tables(snapshot_files(tmp_path, HYDRO, "1P_p2_0", 61))["PartType0"]
+    expected["Masses"][0] /= 4
+    box = cl.open_lake(lake, at=TAG, cache=False).sel(run="1P_p2_0", snapshot=61).box()
+    assert_array_equal(in_source_order(box, 0, "Masses"), expected["Masses"])
+    assert list(cl.tags(lake)) == [TAG]
 
 
 def test_the_lake_verifies_against_its_sources(root):

@@ -18,7 +18,7 @@ import numpy as np
 import camels_lake as cl
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.store.marker import FORMAT
-from tests.formats.stored_queries import DROPPED, FETCHED, HELD_BACK, QUERIES, VOLUME, answer
+from tests.formats.stored_queries import DROPPED, FETCHED, HELD_BACK, QUERIES, TAG, VOLUME, answer
 
 SOURCE, LAKE, FILLED = Path("source"), Path("lake"), Path("filled")
 SIMS = SOURCE / "Sims/IllustrisTNG" / VOLUME
@@ -98,7 +98,10 @@ def write_lake():
     early_checkpoint = (LAKE / "checkpoint.msgpack").read_bytes()
     correct_a_source(1.1e9)
     cl.gc(LAKE, grace=0)  # condemns the first version
-    correct_a_source(1.2e9)  # and the second stays until a later gc
+    cl.tag(LAKE, TAG)  # of the second
+    cl.untag(LAKE, cl.tag(LAKE, "removed").name)
+    correct_a_source(1.15e9)
+    correct_a_source(1.2e9)  # and the third stays until a later gc
     Path("job.toml").write_text(JOB)
     cl.run_job("job.toml")
     answers = {name: answer(name, LAKE) for name in QUERIES}

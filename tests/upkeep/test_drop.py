@@ -340,7 +340,8 @@ def test_the_command_asks_first_and_a_dry_run_says_what_would_go(site):
     assert asked.exit_code == 1 and site.files() == before
     assert asked.output.index("gas_mass(), version 1") < asked.output.index("Drop them?")
     assert "Dropped IllustrisTNG" in CliRunner().invoke(main, [*command, "--yes"]).output
-    assert planned.files == len(before - site.files()) - 1 > 0  # and the result left the cache
+    # The result has left the cache too, and the snapshot the listing.
+    assert planned.files == len(before - site.files()) - 2 > 0
 
 
 @pytest.mark.parametrize("options", [{"run": "CV_7"}, {"snapshot": 3}, {"products": "subfind"}])

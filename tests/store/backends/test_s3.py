@@ -1,5 +1,6 @@
 """A lake in an object store, served by moto on loopback."""
 
+import json
 import os
 import secrets
 from concurrent.futures import ThreadPoolExecutor
@@ -183,3 +184,28 @@ def test_a_prefix_is_taken_as_it_is_written_and_somebodys_files_are_left(s3, url
     assert (len(cl.verify(odd).done), cl.gc(odd, grace=0).notes) == (1, [])
     with pytest.raises(cl.UsageError, match="neither a lake nor empty"):
         cl.ingest(release_root, url)
+
+
+def test_a_tag_and_the_listing_in_a_bucket(s3, url, release_root):
+    def spectrum(at=None):
+        return cl.open_lake(url, at=at, cache=False).power_spectrum(mesh=8).values.tobytes()
+
+    def listed_groups():
+        found = objects(s3, url)
+        files = [json.loads(data) for key, data in found.items() if "/listing/" in key]
+        groups = [group for file in files for group in file["groups"]["PartType1"]]
+        assert all(f"{url.rpartition('/')[2]}/{group}/zarr.json" in found for group in groups)
+        return groups
+
+    cl.ingest(release_root, url)
+    before, first = spectrum(), listed_groups()
+    cl.tag(url, "paper")
+    write_snapshot(run_folder(release_root), random_particles(dm=200, seed=5), pieces=2)
+    cl.ingest(release_root, url)
+    assert spectrum() != before and [] != listed_groups() != first
+    assert cl.drop_particles(url, force=True).spared == cl.gc(url, grace=0).spared != {}
+    assert spectrum("paper") == before
+    assert not listed_groups() and len(cl.verify(url).done) == 2
+    cl.untag(url, "paper")
+    cl.gc(url, grace=0)
+    assert not any("/c." in key for key in objects(s3, url))
