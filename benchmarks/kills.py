@@ -43,7 +43,7 @@ _SHEETS = ["subfind", "rockstar", "sublink", "consistent_trees"]
 # A writer has several threads. A kill counts for the first of these that any of them is in.
 _PHASES: dict[str, list[tuple[Any, str]]] = {
     "writing the checkpoint": [(CommitLog, "checkpoint")],
-    "writing the listing": [(CommitLog, "list_products")],
+    "writing the listing": [(CommitLog, "_write_listing")],
     "tagging": [(CommitLog, "add_tag"), (CommitLog, "remove_tag")],
     "committing": [(CommitLog, "_append")],
     "evicting": [(eviction._CacheInventory, "_evict_next")],

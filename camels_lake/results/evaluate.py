@@ -187,7 +187,9 @@ def _look_up_parts(
     if cache.fixed_at is not None and (lacking := [part for part in parts if part not in stored]):
         # A drop after that state has moved its results from the cache to the kept ones.
         with suppress(DamagedLakeError):
-            stored |= _find_kept_parts(_kept_now(call, box), call, box, lacking)
+            where = reader.storage, reader.run.key, reader.snapshot
+            kept = call.latest_log.kept_list(*where, catch_up=False)
+            stored |= _find_kept_parts(kept, call, box, lacking)
     return stored
 
 

@@ -62,6 +62,8 @@ _ROW_SIZES = PRODUCT_ROW.itemsize, FORMAT_1_ROW.itemsize
 
 _ENTRY_KEY = re.compile(r"log/\d{6}/(\d{9})\.json")
 
+_Versions = dict[ProductKey, StoredProduct | None]
+
 
 class Tag(msgspec.Struct, frozen=True):
     """A name for one state of a lake, whose data is kept for as long as the tag exists.
@@ -137,6 +139,7 @@ class _Checkpoint(msgspec.Struct):
     products: dict[str, _PackedRows]
     row_bytes: int
     tags: list[Tag] = []
+    listed: int = 0  # as in `_LastCommit`
 
 
 def entry_key(number: int) -> str:
@@ -194,7 +197,7 @@ class CommitLog:
         self.tags: dict[str, Tag] = {}  # by name, oldest first
         self.is_fixed = False  # whether a user chose this state, so that it must never catch up
         self.opened_tag: str | None = None  # the name by which they chose it
-        self.listed = 0  # the listing has the changes of at least so many entries
+        self._unlisted = 0  # how many of the last entries may be missing from the listing
         # The next three cover only the entries that were not loaded from the checkpoint, which
         # include all that were added after the log was opened.
         self.condemned: list[str] = []
@@ -219,7 +222,7 @@ class CommitLog:
         log, (state, last) = cls(storage, marker.id), reads
         log.marker = marker
         # A writer of format 1 that was still running when the lake was tagged leaves the tags out.
-        if state and (state.row_bytes == PRODUCT_ROW.itemsize or not marker.migrated):
+        if state and not (marker.migrated and state.row_bytes == FORMAT_1_ROW.itemsize):
             log._load_checkpoint(state)
         # Look one entry past the end: a lost entry would otherwise be taken for the end of the log,
         # and bring back data that was replaced.
@@ -307,6 +310,11 @@ class CommitLog:
     def last_commit(self) -> int:
         """The number of the last entry that was read, or -1 if there is none."""
         return self.entries - 1
+
+    @property
+    def listed(self) -> int:
+        """The number of entries, from the first, whose changes the listing is known to have."""
+        return self.entries - self._unlisted
 
     def is_latest(self) -> bool:
         """Return whether no entry has been added since the last one that was read."""
@@ -530,8 +538,7 @@ class CommitLog:
         commit = self._append(make_commit)
         if commit is None or commit.tag is None:
             return self.tags[name], False
-        if key := self.tagged_checkpoint_key(state.last_commit):
-            state._write_checkpoint(key)
+        state.checkpoint_for_tag()
         return commit.tag, True
 
     def remove_tag(self, tag: Tag) -> None:
@@ -553,8 +560,7 @@ class CommitLog:
             number = self.entries
             if create_record(self.storage, entry_key(number), commit):
                 self._apply(commit)
-                self._list_new_entries(commit)
-                self._copy_last(number, commit)
+                self._list_and_copy(commit)
                 if (number + 1) % _CHECKPOINT_EVERY == 0:
                     self.checkpoint()
                 return commit
@@ -563,34 +569,36 @@ class CommitLog:
 
     def update_listing(self) -> None:
         """Give the listing what it lacks, after a kill or writes by a release that keeps none."""
-        number = self.last_commit
-        if self.listed <= number and (last := self._read_entry(number)):
-            self._list_new_entries(last)
-            self._copy_last(number, last)
+        with contextlib.suppress(DamagedLakeError):
+            if self._unlisted and (last := self._read_entry(self.last_commit)):
+                self._list_and_copy(last)
 
-    def _list_new_entries(self, last: Commit) -> None:
-        """List the products of the `last` entry, and of earlier ones that nobody has listed yet.
+    def _list_and_copy(self, last: Commit) -> None:
+        """Bring the listing and `last-commit.json` up to `last`, the last entry that was applied.
 
         After a failure the entry still stands, and the next writer tries again.
         """
-        end = self.entries
+        versions: _Versions = {}
         with contextlib.suppress(StorageError, DamagedLakeError):
-            if self.listed < end - 1:
-                self._note_listed(_read_last_commit(self.storage))
-            if self.listed:
-                commits = *self.commits(range(self.listed, end - 1)), last
-                keys = [
-                    (c.run.key, c.product, c.stored.snapshot) for c in commits if c.run and c.stored
-                ]
-            else:  # One manifest for each product is less to read than the whole log.
-                keys = self.product_keys()
-            self.list_products(keys)
-            self.listed = end
+            versions = self._write_listing(self._unlisted_products(last))
+            self._unlisted = 0
+        if not self._copy_last(self.last_commit, last):
+            with contextlib.suppress(StorageError, DamagedLakeError):
+                self._relist_changed(versions)
+
+    def _unlisted_products(self, last: Commit) -> list[ProductKey]:
+        """Return the products of the `last` entry, and of earlier ones that nobody has listed."""
+        if self._unlisted > 1:
+            self._note_listed(_read_last_commit(self.storage))
+        if not self.listed:  # One manifest for each product is less to read than the whole log.
+            return self.product_keys()
+        commits = *self.commits(range(self.listed, self.last_commit)), last
+        return [(c.run.key, c.product, c.stored.snapshot) for c in commits if c.run and c.stored]
 
     def _note_listed(self, last: _LastCommit | None) -> None:
         """Learn from the copy of the last entry how far other writers have brought the listing."""
         if last and last.lake_id == self.lake_id:
-            self.listed = max(self.listed, min(last.listed, self.entries))
+            self._unlisted = min(self._unlisted, max(0, self.entries - last.listed))
 
     def product_keys(self) -> list[ProductKey]:
         """Return the key of every stored product, dropped or not."""
@@ -602,28 +610,40 @@ class CommitLog:
         ]
 
     def list_products(self, keys: Iterable[ProductKey]) -> None:
-        """Rewrite the listing's files of some products, and bring the log up to date.
+        """Rewrite the listing's files of some products, and bring the log up to date."""
+        self._relist_changed(self._write_listing(keys))
 
-        A slow writer may overwrite the file of a later version, so any that changed is done again.
-        """
+    def _write_listing(self, keys: Iterable[ProductKey]) -> _Versions:
+        """Write the listing's files of some products, and return the versions that they name."""
         versions = {key: self.stored_product(*key) for key in keys if key[1] != KEPT_RESULTS}
-        while versions:
-            items = versions.items()
-            list(self.storage.map_requests(lambda item: list_product(self.storage, *item), items))
-            self.catch_up()
-            versions = {key: new for key, old in items if (new := self.stored_product(*key)) != old}
+        list(self.storage.map_requests(lambda v: list_product(self.storage, *v), versions.items()))
+        return versions
 
-    def _copy_last(self, number: int, commit: Commit | None) -> None:
-        """Write entry `number` to `last-commit.json`, ignoring any storage error.
+    def _relist_changed(self, versions: _Versions) -> None:
+        """Catch up, and list again those of the versions just listed that have been replaced.
+
+        A slow writer may have overwritten the file of a later version.
+        """
+        while versions:
+            self.catch_up()
+            changed = [key for key, old in versions.items() if self.stored_product(*key) != old]
+            versions = self._write_listing(changed)
+
+    def _copy_last(self, number: int, commit: Commit | None) -> bool:
+        """Write entry `number` to `last-commit.json`, and return whether it still was the last.
 
         A slow writer may overwrite the copy of a later entry, so any later entries are copied next.
+        A storage error gives False.
         """
+        first = number
         with contextlib.suppress(StorageError):  # the entry stands, even on a disk that is now full
             while commit:
                 last = _LastCommit(self.lake_id, number, commit, self.listed)
                 self.storage.replace(LAST_COMMIT, encode_record(LAST_COMMIT, last))
                 number += 1
                 commit = self._read_entry(number)
+            return number == first + 1
+        return False
 
     def _with_known_parameters(self, run: Run) -> Run:
         """Return `run` with the parameters that it lacks filled in from the lake's record of it.
@@ -669,19 +689,28 @@ class CommitLog:
                 if size := commit.stored.freeable_bytes:
                     self.freeable[key, number] = size
         self.entries += 1
+        self._unlisted += 1
 
     def checkpoint(self) -> None:
         """Write the current state as the checkpoint, unless that is up to date or writing fails."""
         if self.entries != self._checkpointed_entries and self._write_checkpoint(CHECKPOINT):
             self._checkpointed_entries = self.entries
 
+    def checkpoint_for_tag(self) -> None:
+        """Give the current state a checkpoint of its own, unless it has one or writing fails."""
+        key = self.tagged_checkpoint_key(self.last_commit)
+        if key and not _read_checkpoint(self.storage, key):
+            self._write_checkpoint(key)
+
     def tagged_checkpoint_key(self, number: int) -> str | None:
         """Return the path of the checkpoint of a tag at entry `number`; None without that entry.
 
         It has the entry's random token, so that a log restored from a backup finds no wrong state.
         """
-        commit = self._read_entry(number) if number >= 0 else None
-        return f"{TAGGED_CHECKPOINTS}/{number:09d}-{commit.writer}.msgpack" if commit else None
+        with contextlib.suppress(DamagedLakeError):
+            if commit := self._read_entry(number):
+                return f"{TAGGED_CHECKPOINTS}/{number:09d}-{commit.writer}.msgpack"
+        return None
 
     def _write_checkpoint(self, key: str) -> bool:
         """Write the current state to the file `key`, and return whether that succeeded."""
@@ -690,7 +719,7 @@ class CommitLog:
             for product, rows_by_run in self.product_rows.items()
         }
         runs, tags = list(self.runs.values()), list(self.tags.values())
-        state = _Checkpoint(self.entries, runs, products, PRODUCT_ROW.itemsize, tags)
+        state = _Checkpoint(self.entries, runs, products, PRODUCT_ROW.itemsize, tags, self.listed)
         with contextlib.suppress(StorageError):
             self.storage.replace(key, encode_record(key, state))
             return True
@@ -727,6 +756,6 @@ class CommitLog:
                     (state.runs[owner].key, int(rows["snapshot"][index])): int(sizes[index])
                     for owner, index in zip(owners, indices, strict=True)
                 }
-        self.entries = state.entries
+        self.entries, self._unlisted = state.entries, state.entries - state.listed
         if state.row_bytes == PRODUCT_ROW.itemsize:  # or else the next writer replaces it
             self._checkpointed_entries = state.entries

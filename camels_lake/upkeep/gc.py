@@ -97,7 +97,7 @@ def gc(
     _remove_stale_results(log, cutoff, freed)
     if isinstance(log.storage, Folder):
         _remove_leftovers(log.storage, cutoff, freed)
-    if not dry_run:  # first, so that it never names a file that is gone
+    if log.entries and not dry_run:  # first, so that it never names a file that is gone
         with suppress(StorageError):  # the disk is full, which is no reason to free nothing
             repair_listing(log.copy())
     # With no grace period, remove everything unused, even if another machine's clock runs ahead.
@@ -107,6 +107,8 @@ def gc(
     freed.note_spared()
     if not dry_run:
         log.checkpoint()
+        for state in tagged_states(log).values():
+            state.checkpoint_for_tag()
     return freed
 
 
@@ -150,7 +152,7 @@ def _remove_unused_data(log: CommitLog, cutoff: float, freed: Freed) -> None:
         for folder in folders
         if max(file.modified for file in folder.manifest_files + folder.bulk_files) < cutoff
     )
-    condemn_and_remove(log, log_length, unneeded, freed)
+    condemn_and_remove(log, log_length, (pair for pair in unneeded if pair[1]), freed)
 
 
 def _remove_old_claims(log: CommitLog, cutoff: float, freed: Freed) -> None:

@@ -32,6 +32,8 @@ def test_tags_are_made_listed_queried_and_removed(tmp_path):
     assert "NAME" in command("tag", lake, "--delete", status=2)
     assert "Removed the tag paper" in command("tag", lake, "paper", "--delete")
     assert not cl.tags(lake)
+    command("gc", lake, "--grace", 0)
+    assert "replaced after commit 0" in command("catalog", lake, "--at", 0, status=1)
 
 
 def test_the_log_shows_each_change_newest_first(tmp_path):

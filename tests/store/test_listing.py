@@ -3,6 +3,7 @@
 import errno
 import json
 import shutil
+import subprocess
 import tarfile
 from unittest import mock
 
@@ -16,6 +17,7 @@ from camels_lake.store import log as log_module
 from camels_lake.store.storage import Folder
 from tests.helpers.fetched_boxes import FetchedBoxes
 from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
+from tests.helpers.manual_examples import blocks
 from tests.helpers.paths import ROOT
 from tests.helpers.source_and_lake import SourceAndLake, once_before
 
@@ -85,6 +87,19 @@ def test_a_catalog_whose_fields_lie_in_two_folders(tmp_path):
     assert len(groups) == 2
     assert_array_equal(columns["GroupPos[1]"], halos["Group"]["GroupPos"][:, 1])
     assert_array_equal(columns["Group_R_Crit200"], halos["Group"]["Group_R_Crit200"])
+
+
+@pytest.mark.skipif(not shutil.which("jq"), reason="needs jq")
+def test_the_manual_s_line_of_jq(tmp_path):
+    site = SourceAndLake(tmp_path)
+    folder = product_folder(site.source, "FOF_Subfind", "CV_0")
+    write_catalog(folder, random_halos(30, 0))
+    site.ingest()
+    [line] = (block.code for block in blocks("docs/format.md") if block.code.startswith("jq"))
+    [stored] = site.data_folders()
+    line = line.replace("subfind_090", stored.name.partition("-")[0])
+    printed = subprocess.check_output(line, shell=True, cwd=tmp_path, text=True)
+    assert site.lake / printed.strip() == stored / "Group"
 
 
 @pytest.mark.parametrize("then", ["the same command", "another run", "gc"])

@@ -306,10 +306,12 @@ def test_a_tag_needs_no_checkpoint(site):
     cl.tag(site.lake, "paper")
     correct(site)
     [own] = site.files("checkpoints/*")
-    own.write_bytes(own.read_bytes()[:-9])
+    whole = own.read_bytes()
+    own.write_bytes(whole[:-9])
     (site.lake / CHECKPOINT).unlink()
     cl.gc(site.lake, grace=0)
     assert mass_at(site, "paper") == site.first
+    assert own.stat().st_size == len(whole)
 
 
 def test_a_checkpoint_that_an_earlier_release_wrote_cannot_hide_a_tag(site):

@@ -88,13 +88,15 @@ class LatestLog:
         self._logs: dict[str, CommitLog] = {}  # by the lake's location
         self._lock = threading.Lock()
 
-    def kept_list(self, storage: Storage, run: RunKey, snapshot: int) -> list[KeptResult]:
-        """Return the results that a box keeps now, including those kept since a query began."""
+    def kept_list(
+        self, storage: Storage, run: RunKey, snapshot: int, *, catch_up: bool = True
+    ) -> list[KeptResult]:
+        """Return the results that a box keeps now or, without `catch_up`, when last looked for."""
         with self._lock:
-            if log := self._logs.get(storage.location):
-                log.catch_up()
-            else:
+            if (log := self._logs.get(storage.location)) is None:
                 log = self._logs[storage.location] = CommitLog.open(storage)
+            elif catch_up:
+                log.catch_up()
             if run not in log.runs:
                 return []
             run_contents = log.run_contents(run)
