@@ -13,6 +13,7 @@ from pathlib import Path
 
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import (
+    DamagedLakeError,
     IngestError,
     LakeError,
     MissingDataError,
@@ -58,6 +59,7 @@ from camels_lake.upkeep.compare import snapshot_differences, table_differences
 from camels_lake.upkeep.listing_checks import verify_listing
 from camels_lake.upkeep.report import Action, Outcome, Report
 from camels_lake.upkeep.selecting import select_stored_products
+from camels_lake.upkeep.tag_repair import restore_tagged_files
 from camels_lake.upkeep.verify import (
     find_damage,
     tagged_outcomes,
@@ -216,15 +218,22 @@ def _run_checks(
     keys = [check.key for check in checks]
     verify_kept_results(log, keys, report)
     verify_listing(log, keys, report, repair=repair)
-    _verify_tags(log, keys, folder, report, progress)
+    _verify_tags(log, keys, folder, report, repair=repair, progress=progress)
 
 
 def _verify_tags(
-    log: CommitLog, keys: list[ProductKey], folder: Path, report: Report, progress: bool
+    log: CommitLog,
+    keys: list[ProductKey],
+    folder: Path,
+    report: Report,
+    *,
+    repair: bool,
+    progress: bool,
 ) -> None:
     """Check the checksums of the versions of some products that only tags still have.
 
-    The source has only the present version, so these can be neither compared nor repaired.
+    The source has only the present version, so these are not compared with it. With `repair`,
+    damaged files are restored from the present version wherever that has the same values.
     """
     checks, names = {}, defaultdict(list)
     for tag, key, stored in tagged_versions(log, keys):
@@ -241,7 +250,12 @@ def _verify_tags(
         if isinstance(problems, Exception):
             problems = [message_of(problems)]
         tags = names[check.key, check.stored.version]
-        report.outcomes += tagged_outcomes(log, check.label, check.product, tags, problems)
+        action: Action = "verified"
+        if problems and repair:
+            with suppress(DamagedLakeError):
+                restore_tagged_files(log, check.key, check.stored)
+                problems, action = _find_problems(check, log.storage, folder), "repaired"
+        report.outcomes += tagged_outcomes(log, check.label, check.product, tags, problems, action)
     verify_tagged_results(log, keys, report)
 
 

@@ -22,7 +22,7 @@ from camels_lake.store.storage import Storage
 from camels_lake.store.stored_products import StoredProduct, data_folder_of, product_label
 from camels_lake.store.tables.table_reader import PackedTableReader
 from camels_lake.upkeep.kept_results import require_entry
-from camels_lake.upkeep.report import Outcome, Report
+from camels_lake.upkeep.report import Action, Outcome, Report
 from camels_lake.upkeep.selecting import boxes_of_products
 
 
@@ -103,17 +103,25 @@ def tagged_versions(
 
 
 def tagged_outcomes(
-    log: CommitLog, label: str, product: str, tags: list[str], problems: list[str]
+    log: CommitLog,
+    label: str,
+    product: str,
+    tags: list[str],
+    problems: list[str],
+    success: Action = "verified",
 ) -> list[Outcome]:
     """Return the outcome of checking what only `tags` need, or none if those have been removed."""
     label = f"{label} of the tag {listing(map(repr, tags))}"
     if not problems:
-        return [Outcome(label, "verified", product=product)]
+        return [Outcome(label, success, product=product)]
     with suppress(LakeError):
         log.catch_up()
     if log.tags.keys().isdisjoint(tags):
         return []
-    remedy = "A repair cannot change a tag. Restore the files from a backup, or remove the tag."
+    remedy = (
+        "--repair restores arrays that the source still has unchanged. Restore any other file from "
+        "a backup, or remove the tag."
+    )
     return [Outcome(label, "failed", " ".join([*problems, remedy]), product=product)]
 
 

@@ -19,6 +19,7 @@ from camels_lake.store.stored_products import FORMAT_1_ROW
 from tests.formats.stored_queries import DROPPED, QUERIES
 from tests.helpers.dask_clients import local_client
 from tests.helpers.fetched_boxes import FetchedBoxes
+from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
 from tests.helpers.paths import ROOT
 from tests.helpers.small_lakes import particle_reads
 from tests.helpers.source_and_lake import SourceAndLake, gas_mass, image, once_before
@@ -88,6 +89,7 @@ def test_a_tag_keeps_the_folder_that_a_linked_run_shares_after_its_owner_changed
     assert mass_at(site, "paper", "CV_1") == first
 
 
+@pytest.mark.slow
 def test_a_tag_keeps_membership_catalogs_and_parameters(tmp_path):
     source, lake = tmp_path / "source", tmp_path / "lake"
 
@@ -321,8 +323,23 @@ def test_a_checkpoint_that_an_earlier_release_wrote_cannot_hide_a_tag(site):
     assert list(cl.tags(site.lake)) == ["paper"]
 
 
+def test_a_repair_restores_a_tag_s_files_from_an_unchanged_source(site):
+    write_catalog(product_folder(site.source, "FOF_Subfind"), random_halos())
+    site.ingest(products="subfind")
+    cl.tag(site.lake, "paper")
+    patterns = "PartType0/Masses/c.*", "PartType0/zarr.json", "Group/*/c.*"
+    intact = {path: path.read_bytes() for each in patterns for path in site.files(f"**/{each}")}
+    for path, data in intact.items():
+        path.write_bytes(data[::-1])
+    report = site.verify(repair=True)
+    assert sum("'paper'" in o.unit and o.action == "repaired" for o in report.outcomes) == 2
+    cl.gc(site.lake, grace=0)
+    assert {path: path.read_bytes() for path in intact} == intact
+    assert mass_at(site, "paper") == site.first
+
+
 @pytest.mark.parametrize("damaged", ["**/Masses/c.*", "manifest.json"])
-def test_verify_reports_damage_to_a_tag_which_a_repair_leaves_for_a_backup(site, damaged):
+def test_a_repair_never_gives_a_tag_corrected_data_and_gc_leaves_room_for_a_backup(site, damaged):
     site.ingest(fields="Density")
     cl.tag(site.lake, "paper")
     [stored] = CommitLog.open(Folder(site.lake)).product_rows["snapshot"].values()
@@ -330,9 +347,10 @@ def test_verify_reports_damage_to_a_tag_which_a_repair_leaves_for_a_backup(site,
     path = min(site.files(f"data/*/*/*/*{folder}/{damaged}"))
     backup = path.read_bytes()
     path.unlink()
+    second = pytest.approx(site.write(seed=1))
     with pytest.raises(cl.IngestError, match=r"1 repaired(.|\n)*of the tag 'paper'.*backup"):
         site.verify(repair=True)
-    assert site.mass() == site.first
+    assert site.mass() == second
     with pytest.raises(cl.DamagedLakeError):
         mass_at(site, "paper")
     cl.gc(site.lake, grace=0)
@@ -370,7 +388,8 @@ def test_a_job_that_keeps_no_particles_leaves_tagged_ones(tmp_path):
     cl.tag(site.lake, "paper")
     site.write(seed=1)
     job = tmp_path / "job.toml"
-    job.write_text('keep_particles = false\nstatistics = [{ name = "power_spectrum", mesh = 8 }]')
+    statistics = 'statistics = [{ name = "power_spectrum", mesh = 8 }]'
+    job.write_text(f"keep_particles = false\nsettle_seconds = 0\n{statistics}")
     assert "The tag 'paper' needs" in repr(cl.run_job(job, site.source, site.lake))
     assert site.open().index.dropped
     assert mass_at(site, "paper") == first
