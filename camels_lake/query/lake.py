@@ -4,7 +4,7 @@ The methods that build lazy results import their modules themselves, so that ope
 looking at its index import neither Dask nor Numba.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
@@ -14,7 +14,7 @@ import xarray as xr
 from camels_lake import stats
 from camels_lake.box.box import Box
 from camels_lake.box.catalogs.cuts import Cut
-from camels_lake.box.field_names import Fields
+from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
@@ -30,6 +30,7 @@ from camels_lake.query.index import index_of
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.subsets import restrict_to_products, subsample
+from camels_lake.query.sql import require_sql
 from camels_lake.query.summary import as_html, as_text
 from camels_lake.query.sweeps.arguments import (
     SweepSettings,
@@ -45,6 +46,9 @@ from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Location, open_storage
 
 if TYPE_CHECKING:
+    import duckdb
+    import polars
+
     from camels_lake.query.sweeps.estimate import Estimate
 
 
@@ -629,6 +633,100 @@ class Lake:
 
         cut = Cut.from_options(where, top, by)
         return lazy_catalog(self._selection, kind, fields, cut, units, missing)
+
+    @fill_docstring
+    def sql(
+        self,
+        query: str,
+        *,
+        tables: Mapping[str, Any] | None = None,
+        units: Units = "comoving",
+        missing: Missing = "raise",
+    ) -> "duckdb.DuckDBPyRelation":
+        """Query the runs and catalogs of the selected boxes in SQL, with DuckDB.
+
+        Reads no rows until the result is fetched, and then only the columns and chunks that the
+        query needs. This needs the extra `sql`.
+
+        Parameters
+        ----------
+        query
+            One SELECT statement. The table `runs` has each run's parameters. The tables `halos`,
+            `subhalos` and `rockstar` have the columns `suite`, `volume`, `run`, `set`, `snapshot`,
+            `redshift` and `id`, and the fields of `Lake.catalog`. Each component is a column, such
+            as `GroupPos_x`. NaN is NULL.
+        tables
+            Your own pandas, Polars or Arrow tables, by the names that the query gives them.
+        {particles.UNITS}
+        {sweeps.MISSING}
+
+        Returns
+        -------
+        duckdb.DuckDBPyRelation
+            A lazy relation, which runs the query each time that you call a method such as `df`.
+
+        Raises
+        ------
+        UsageError
+            If the query has a mistake.
+
+        See Also
+        --------
+        Lake.scan : The same tables, for Polars.
+
+        Examples
+        --------
+        >>> today = cl.open_lake("demo/lake").sel(set="CV", z=0)
+        >>> query = "select run, max(GroupMass) as largest from halos group by run order by run"
+        >>> today.sql(query).df().run.tolist()
+        ['CV_0', 'CV_1', 'CV_2']
+        """
+        require_sql()
+        from camels_lake.query.sql.duckdb_query import SqlQuery
+
+        return SqlQuery(self._selections, query, tables, units, missing).relation()
+
+    @fill_docstring
+    def scan(
+        self,
+        kind: str,
+        *,
+        extra_fields: Fields = None,
+        units: Units = "comoving",
+        missing: Missing = "raise",
+    ) -> "polars.LazyFrame":
+        """Return the halos or subhalos of all the selected boxes as a Polars LazyFrame.
+
+        Reads no rows until the frame is collected, and then only the columns and chunks that are
+        needed. This needs the extra `sql`.
+
+        Parameters
+        ----------
+        kind
+            The table: "halos", "subhalos", "rockstar", or "runs" for the runs' parameters.
+        extra_fields
+            Any names that `Lake.catalog` takes besides the catalog's own fields, such as
+            "is_central", a parameter, or a `Group*` field of each subhalo's host.
+        {particles.UNITS}
+        {sweeps.MISSING}
+
+        Returns
+        -------
+        polars.LazyFrame
+            The table of that name in `Lake.sql`, with the same columns. NaN is null.
+
+        Examples
+        --------
+        >>> import polars as pl
+        >>> halos = cl.open_lake("demo/lake").sel(set="CV", z=0).scan("halos")
+        >>> halos.filter(pl.col("id") == 0).select("run", "GroupPos_x").collect().shape
+        (3, 2)
+        """
+        require_sql()
+        from camels_lake.query.sql.polars_scan import lazy_frame
+
+        extra = [] if extra_fields is None else field_list(extra_fields)
+        return lazy_frame(self._selections, kind, extra, units, missing)
 
     def trees(self, kind: str) -> Trees:
         """Open the merger trees of the selected runs, over all their outputs.

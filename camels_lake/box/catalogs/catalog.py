@@ -229,6 +229,27 @@ class Catalog:
             self._stored_columns[name] = column
         return column
 
+    def stores(self, name: str) -> bool:
+        """Return whether the lake has a field of the source already. Fetches nothing.
+
+        :meta private:
+        """
+        return name in self._fields
+
+    def preview(self, name: str) -> CatalogColumn:
+        """Return a column from which to learn a field's shape and units, but not to read rows.
+
+        A field that is not stored is taken to be as usual. One that is not standard is fetched if
+        the lake has a source, and is otherwise taken to be a number.
+
+        :meta private:
+        """
+        if name in self._fields or name in self._standard_fields:
+            return self._stored_column(name, None)
+        if self._reader.supplier or not self._stack.tables[0].is_left_out(name):
+            return self.column(name)
+        return CatalogColumn(name, lambda rows: np.empty(0))
+
     def detached_readers(self, names: Iterable[str]) -> dict[str, ScaledColumnReader]:
         """Return picklable readers, by name, for those of the columns that are stored fields.
 

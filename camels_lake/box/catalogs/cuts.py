@@ -1,7 +1,7 @@
 """Choose the rows of a catalog that meet a condition, or that are among the largest."""
 
 import itertools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -27,6 +27,15 @@ class PassingRows(NamedTuple):
 
     rows: np.ndarray
     columns: dict[str, np.ndarray]
+
+    @classmethod
+    def joined(cls, parts: Sequence["PassingRows"]) -> "PassingRows":
+        """Return the rows and values of some consecutive blocks, end to end."""
+        columns = {
+            name: np.concatenate([part.columns[name] for part in parts])
+            for name in parts[0].columns
+        }
+        return cls(np.concatenate([part.rows for part in parts]), columns)
 
 
 class CatalogBlock(NamedTuple):
@@ -153,23 +162,25 @@ class Cut:
 
         :meta private:
         """
-        may_pass, _ = _classify_chunks(catalog, self.where)
-        parts = [
-            self._choose_in_block(catalog, block, keep_columns)
-            for block in _split_into_blocks(catalog, may_pass)
-        ]
-        columns = {
-            name: np.concatenate([part.columns[name] for part in parts])
-            for name in parts[0].columns
-        }
-        return PassingRows(np.concatenate([part.rows for part in parts]), columns)
+        blocks = self.blocks(catalog)
+        return PassingRows.joined([self.choose_in_block(catalog, b, keep_columns) for b in blocks])
 
-    def _choose_in_block(
+    def blocks(self, catalog: Catalog) -> list[CatalogBlock]:
+        """Divide the chunks in which rows may pass into blocks, without reading any rows.
+
+        :meta private:
+        """
+        may_pass, _ = _classify_chunks(catalog, self.where)
+        return list(_split_into_blocks(catalog, may_pass))
+
+    def choose_in_block(
         self, catalog: Catalog, block: CatalogBlock, keep_columns: Collection[str]
     ) -> PassingRows:
         """Return the rows of one block that pass, and any `keep_columns` that `where` read.
 
         With `top`, only that many rows of each box are kept, largest `by` first.
+
+        :meta private:
         """
         rows: RowSelection = block.rows
         columns: dict[str, np.ndarray] = {}

@@ -1,0 +1,86 @@
+"""Learning from DuckDB's plan of a query which filters it puts on each catalog.
+
+DuckDB hands a Python table no lower limit on a floating-point column, since NaN passes that in its
+SQL. But a mass cut is just that. So the query is also planned on empty native tables with the same
+columns, where DuckDB moves all such filters into the scans, and its EXPLAIN lists them.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+
+from camels_lake.errors import UsageError
+from camels_lake.query.sql.catalog_table import CatalogTable
+from camels_lake.query.sql.databases import planner_connection, relation_over
+from camels_lake.query.sql.pushdown import BoxTest, Pushdown
+from camels_lake.where import parse
+
+_STRING = r"'(?:[^']|'')*'"
+_COMPARISON = re.compile(r'\("?(\w+)"? (<=|>=|<|>|=) (-?\d+(?:\.\d+)?(?:e[+-]?\d+)?)\)')
+_CONNECTIVES = re.compile(r"(?:[()]| AND | OR )*")
+
+
+def scan_filters(plan: str) -> dict[str, list[str]]:
+    """Return the filters, as SQL, that all the scans of each table share in a plan's JSON."""
+    shared: dict[str, list[str]] = {}
+    for scan in _scans(json.loads(plan)):
+        table, filters = scan["Table"].rpartition(".")[2], scan.get("Filters", [])
+        filters = [filters] if isinstance(filters, str) else filters
+        shared[table] = [text for text in shared.get(table, filters) if text in filters]
+    return shared
+
+
+def _scans(nodes: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Yield the description of each scan of a native table, in or below some nodes of a plan."""
+    for node in nodes:
+        if "Table" in node["extra_info"]:
+            yield node["extra_info"]
+        yield from _scans(node["children"])
+
+
+def pushdown_of(filters: list[str], table: CatalogTable) -> Pushdown:
+    """Return what a scan's filters say about boxes and chunks. Any other filter is ignored."""
+    pushdown = Pushdown()
+    for text in filters:
+        # An optional filter holds like any other, but DuckDB tests it again after the scan.
+        text = text.removeprefix("optional: ")
+        words = set(re.findall(r"\w+", re.sub(_STRING, "", text)))
+        columns = [field for field in table.schema if field.name in words]
+        names = tuple(field.name for field in columns)
+        if condition := _as_condition(text, names):
+            pushdown &= Pushdown((condition,))
+        # DuckDB would read a float's digits as a decimal, which may round to another float.
+        elif names and all(
+            field.name in table.box_columns and not pa.types.is_floating(field.type)
+            for field in columns
+        ):
+            pushdown &= Pushdown(box_tests=(BoxTest(names, partial(_test_boxes, text)),))
+    return pushdown
+
+
+def _as_condition(text: str, columns: tuple[str, ...]) -> str | None:
+    """Return a filter in the syntax of `where=`, if it only compares one column with numbers."""
+    if len(columns) != 1 or not _CONNECTIVES.fullmatch(_COMPARISON.sub("", text)):
+        return None
+    text = text.replace(" AND ", " and ").replace(" OR ", " or ")
+    condition = _COMPARISON.sub(r"(`\1` \2 \3)", text).replace(" = ", " == ")
+    with suppress(UsageError):  # which means that it is too long or too deeply nested
+        if parse(condition).names == columns:
+            return condition
+    return None
+
+
+def _test_boxes(text: str, boxes: pa.Table) -> np.ndarray:
+    """Return whether each box passes a filter, or True for all if that is not valid SQL."""
+    tables: Mapping[str, object] = {"boxes": boxes}
+    with planner_connection() as planner, suppress(duckdb.Error):
+        relation = relation_over(planner, f"SELECT ({text}) IS TRUE passes FROM boxes", tables)
+        return np.asarray(relation.fetchnumpy()["passes"])
+    return np.ones(len(boxes), bool)
