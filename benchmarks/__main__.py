@@ -46,6 +46,7 @@ SUITES = {
     "cut": catalogs.cut,
     "other_cuts": catalogs.other_cuts,
     "parquet_cuts": catalogs.against_parquet,
+    "sql": catalogs.sql,
     "mass_functions": catalogs.mass_functions,
     "relations": catalogs.relations,
     "trees": trees.main_branches,
@@ -67,7 +68,7 @@ _ANY_BOX = "ingestion spectrum maps phases"
 PLAN = [
     ("256", "threads", "ingestion catalog_ingestion rockstar spectrum first_spectrum estimators"),
     ("256", "threads", "radii maps grids phases gas cut other_cuts mass_functions relations"),
-    ("256", "threads", "parquet_cuts trees text verify scida gil"),
+    ("256", "threads", "parquet_cuts sql trees text verify scida gil"),
     ("256", "threads", "fine_maps swift zooms"),
     ("float32", "threads", "ingestion spectrum own_maps"),
     ("512", "threads", "spectrum cutouts profiles stamps halo_tables phases"),

@@ -24,6 +24,28 @@ FIELDS = ["Group_M_Crit200", "Group_R_Crit200", "GroupPos"]
 _ROW_GROUPS = {"whole": [0], "split": [0, 4096]}
 _PARQUET_PEERS = {"Polars": "parquet_polars", "DuckDB": "parquet_duckdb"}
 _ALL = f"{RUNS:,} catalogs"
+_CUT = "select {run} as run, {id} as id, Group_M_Crit200, Group_R_Crit200, {xyz} from halos where "
+_BY_RUN = "select {run} as run, count(*) as n, avg(Group_M_Crit200) as mean from halos "
+_QUERIES = [
+    ("mass cut", _CUT + "Group_M_Crit200 > 1e13{float}", RUNS),
+    ("cut on an unsorted column", _CUT + "Group_R_Crit200 > 49.98046875{float}", RUNS),
+    ("mass cut and group-by", _BY_RUN + "where Group_M_Crit200 > 1e13{float} group by 1", RUNS),
+    ("group-by of all rows", _BY_RUN + "group by 1", RUNS),
+    ("group-by of all rows", _BY_RUN + "group by 1", RUNS // 8),
+]
+_IN_LAKE = {
+    "run": "run",
+    "id": "id",
+    "xyz": "GroupPos_x x, GroupPos_y y, GroupPos_z z",
+    "float": "",
+}
+# The peer groups by a number, and its thresholds have the columns' own type. Both are quicker.
+_IN_PARQUET = {
+    "run": "file_index",
+    "id": "file_row_number",
+    "xyz": "GroupPos_0 x, GroupPos_1 y, GroupPos_2 z",
+    "float": "::float",
+}
 _HEADER = {"Time": 1.0, "Redshift": 0.0, "BoxSize": 5e4, "Omega0": 0.3, "HubbleParam": 0.6711}
 
 
@@ -146,6 +168,24 @@ def against_parquet(arena: Arena) -> Iterator[Row]:
             peer = min(tries, key=lambda run: run.seconds)
             label = f"{feature}, {len(ours.answer['id']):,} rows"
             yield Row(label, ours, f"{name} on Parquet", peer, alike(ours, peer), _ALL)
+
+
+def sql(arena: Arena) -> Iterator[Row]:
+    """The same queries on the lake and on Parquet, where the better layout of row groups counts.
+
+    The last row repeats the one before on an eighth of the catalogs, to show that memory is flat.
+    """
+    _, lake = catalog_set(arena)
+    layouts = [_parquet_set(arena, layout) for layout in _ROW_GROUPS]
+    for feature, query, runs in _QUERIES:
+        ours = arena.run("ours", "sql", lake=lake, query=query.format_map(_IN_LAKE), runs=runs)
+        options = {"query": query.format_map(_IN_PARQUET), "runs": runs}
+        tries = [arena.run("parquet_duckdb", "sql", catalogs=path, **options) for path in layouts]
+        peer = min(tries, key=lambda run: run.seconds)
+        agreement = alike(ours, peer, 1e-9)  # sums are taken in another order
+        yield Row(
+            f"SQL: {feature}", ours, "DuckDB on Parquet", peer, agreement, f"{runs:,} catalogs"
+        )
 
 
 def mass_functions(arena: Arena) -> Iterator[Row]:

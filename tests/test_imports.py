@@ -12,6 +12,7 @@ LABELS = {"xarray", "pandas", "pyarrow"}
 GRAPHS = {"dask.array", "distributed"}
 COMPILERS = {"numba", "cupy"}
 RARE = {"matplotlib", "bokeh", "botocore", "obstore", "requests", "zarr", "torch"}
+RARE |= {"duckdb", "polars"}
 
 
 @pytest.fixture(scope="module")

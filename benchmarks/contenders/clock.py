@@ -88,6 +88,13 @@ def compete(jobs: dict[str, Callable]) -> None:
     np.savez(REQUEST["answer"], **measured, **answer)
 
 
+def in_order_of_runs(table: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A query's columns, with each `run` as its number, sorted by that and by any `id`."""
+    runs = np.array([int(str(run).rpartition("_")[2]) for run in table["run"]])
+    order = np.lexsort([table.get("id", runs), runs])
+    return {name: np.asarray(values)[order] for name, values in (table | {"run": runs}).items()}
+
+
 def store_summary(root: Path, leave_out: tuple[str, ...] = ()) -> dict[str, int]:
     """The size of a Zarr store, and a sum of its values' bits that ignores their order."""
     import zarr

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import xarray as xr
-from clock import OUTPUT, REQUEST, compete, store_summary
+from clock import OUTPUT, REQUEST, compete, in_order_of_runs, store_summary
 
 import camels_lake as cl
 
@@ -89,6 +89,12 @@ def cut(lake: str, fields: list[str], runs: int, least: float, by: str = "") -> 
     chosen = _opened(lake).sel(run=slice("SB35_0", f"SB35_{runs - 1}"), z=0)
     table = chosen.catalog("halos", fields, f"{by or fields[0]} > {least}").compute()
     return {name: table[name].values for name in [*fields, "id"]}
+
+
+def sql(lake: str, query: str, runs: int) -> Callable:
+    chosen = _opened(lake).sel(run=slice("SB35_0", f"SB35_{runs - 1}"), z=0)
+    table = chosen.sql(query).fetchnumpy()
+    return lambda: in_order_of_runs(table)
 
 
 def main_branches(lake: str, kind: str, field: str, ids: list[int]) -> Callable:

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, upkeep
+from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, sql, upkeep
 from camels_lake.errors import LakeError
 
 
@@ -47,6 +47,7 @@ _COMMANDS = (
     upkeep.drop,
     upkeep.migrate,
     catalog.catalog,
+    sql.sql,
     spectra.spectra,
     maps.maps,
     maps.export,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from camels_lake.cli.compute_options import box_options, overwrite_option
+from camels_lake.cli.compute_options import box_options, overwrite_option, units_option
 from camels_lake.cli.selection_options import select
 from camels_lake.errors import UsageError
 
@@ -51,13 +51,7 @@ def split_fields(text: str) -> list[str]:
     "--top", type=int, help="Keep this many rows of each box: those with the largest --by."
 )
 @click.option("--by", metavar="FIELD", help="The field by which --top ranks the rows.")
-@click.option(
-    "--units",
-    type=click.Choice(["comoving", "physical", "code"]),
-    default="comoving",
-    show_default=True,
-    help="The unit system of the columns, and of --where and --by.",
-)
+@units_option("The unit system of the columns, and of --where and --by.")
 @box_options
 @overwrite_option
 def catalog(
@@ -102,21 +96,12 @@ def _print_table(table: "xr.Dataset", summary: str, hidden: int) -> None:
     number of fields that were left out of `table`, is not 0.
     """
     from camels_lake.export.tables import to_pandas
+    from camels_lake.export.text_tables import aligned_table
 
     frame = to_pandas(table.head(row=_SHOWN_ROWS).drop_vars("set"))
     units = {name: unit for name, unit in frame.attrs["units"].items() if unit != "1"}
-    columns = [
-        [
-            name,
-            units.get(name, ""),
-            *(f"{v:.6g}" if isinstance(v, float) else str(v) for v in cells),
-        ]
-        for name, cells in frame.to_dict("list").items()
-    ]
-    widths = [max(map(len, column)) for column in columns]
-    for line in zip(*columns, strict=True):
-        if any(line):
-            click.echo("  ".join(map(str.rjust, line, widths)))
+    rows = zip(*frame.to_dict("list").values(), strict=True)
+    click.echo(aligned_table([frame.columns, [units.get(name, "") for name in frame], *rows]))
     sentences = [f"{summary}."]
     if table.sizes["row"] > len(frame):
         sentences.append(f"These are the first {len(frame)}; -o saves them all.")

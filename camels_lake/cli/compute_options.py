@@ -94,6 +94,12 @@ def output_option(default: str, text: str) -> Any:
     return click.option("-o", "--output", type=path, default=default, show_default=True, help=text)
 
 
+def units_option(text: str) -> Any:
+    """Return the option `--units` of a command that reads catalogs, with the help `text`."""
+    systems = click.Choice(["comoving", "physical", "code"])
+    return click.option("--units", type=systems, default="comoving", show_default=True, help=text)
+
+
 def flag_option(name: str, text: str) -> Any:
     """Return a Click flag with the help `text`, which is True if it is typed and else None."""
     return click.option(name, is_flag=True, default=None, help=text)

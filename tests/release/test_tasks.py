@@ -65,19 +65,32 @@ assert xr.load_dataarray("pk.nc").equals(pk)
     beside_the_demo.run(*shlex.split("camels-lake spectra demo/lake --set SB35 --z 0 -o pk.zarr"))
 
 
-def test_parquet_works_once_its_extra_is_installed(beside_the_demo, tmp_path):
-    code = """
+USES_OF_EXTRAS = {
+    "parquet": """
 import pandas as pd
 halos = sb.catalog("halos", ["GroupMass"])
 cl.to_parquet(halos, "halos.parquet")
 assert (pd.read_parquet("halos.parquet").GroupMass == halos.GroupMass.values).all()
-"""
-    with pytest.raises(AssertionError, match="from the extra `parquet`"):
+""",
+    "sql": """
+masses = sb.catalog("halos", "GroupMass", "GroupMass > 1e13").GroupMass.values.tolist()
+assert masses == sb.sql("from halos where GroupMass > 1e13").df().GroupMass.tolist() != []
+import polars as pl
+massive = sb.scan("halos").filter(pl.col("GroupMass") > 1e13).collect()
+assert masses == massive["GroupMass"].to_list()
+""",
+}
+
+
+@pytest.mark.parametrize("extra", USES_OF_EXTRAS)
+def test_a_feature_works_once_its_extra_is_installed(beside_the_demo, tmp_path, extra):
+    code = USES_OF_EXTRAS[extra]
+    with pytest.raises(AssertionError, match=f"from the extra `{extra}`"):
         beside_the_demo.run("python", "-c", OPENING + code)
     # The extra goes in a folder of its own, so that the other tests still run without it.
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     install = "uv", "pip", "install", "--python", beside_the_demo.home / "venv/bin/python"
-    succeed(*install, "--target", tmp_path, *project["optional-dependencies"]["parquet"])
+    succeed(*install, "--target", tmp_path, *project["optional-dependencies"][extra])
     with_extra = f"import sys; sys.path.append({str(tmp_path)!r})\n"
     beside_the_demo.run("python", "-c", with_extra + OPENING + code)
 
@@ -89,7 +102,8 @@ package = pathlib.Path(camels_lake.__file__).parent
 assert package.is_relative_to(sys.prefix)
 for path in package.rglob("*.py"):
     parts = path.relative_to(package.parent).with_suffix("").parts
-    if not {"gpu", "baselines", "loaders", "__main__", "__init__"} & set(parts):
+    needs_extra = {"gpu", "baselines", "loaders", "sql", "sql_results"} & set(parts)
+    if not needs_extra and parts[-1] not in ("__main__", "__init__"):
         importlib.import_module(".".join(parts))
 """
     user.run("python", "-c", code)

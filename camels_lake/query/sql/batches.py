@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.cuts import Cut, PassingRows
-from camels_lake.box.reader import BoxReader
 from camels_lake.errors import UsageError
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import row_slices
@@ -54,16 +53,22 @@ def read_batches(
     prepare_process()
     retain_freed_blocks()
 
-    def open_group(readers: list[BoxReader], values: BoxValues, group: slice) -> "_LikeBoxes":
-        """Open the catalogs of some of the boxes as one. Raises if they are stored differently."""
-        own_values = {field: values[field][group] for field in fields if field in values}
-        return _LikeBoxes(Catalog(readers[group], kind, units), own_values, columns, conditions)
-
-    for batch in row_slices(len(boxes.readers), _BOXES_AT_ONCE) if boxes.readers else ():
+    def open_batch(batch: slice) -> list[_LikeBoxes]:
+        """Open some of the boxes, as one catalog for each range that is stored alike."""
         readers = [reader.without_recording() for reader in boxes.readers[batch]]
-        values = {field: column[batch] for field, column in boxes.values.items()}
-        work = partial(open_group, readers, values)
-        for group in map_over_like_boxes(work, slice(0, len(readers))):
+        values = {field: boxes.values[field][batch] for field in fields if field in boxes.values}
+
+        def open_group(group: slice) -> _LikeBoxes:
+            """Open a range of those boxes. Raises `BoxesDifferError` unless they are alike."""
+            own_values = {field: column[group] for field, column in values.items()}
+            return _LikeBoxes(Catalog(readers[group], kind, units), own_values, columns, conditions)
+
+        return map_over_like_boxes(open_group, slice(0, len(readers)))
+
+    batches = row_slices(len(boxes.readers), _BOXES_AT_ONCE) if boxes.readers else []
+    # The next boxes are opened meanwhile, or the query's threads would all wait for that.
+    for groups in thread_map(open_batch, batches, ahead=2):
+        for group in groups:
             yield from group.batches(fields, schema)
 
 

@@ -26,6 +26,8 @@ from camels_lake.schema.zooms import CONTAMINATION, IS_TARGET
 _TABLES = RUNS, *CATALOG_KINDS
 _LINKED_KINDS = {"halos": "subhalos", "subhalos": "halos"}
 _UNKNOWN_TABLE = re.compile(r'Table with name "?(.+?)"? does not exist')
+# What DuckDB says in place of that for the inner name of `WITH halos AS (FROM halos ...)`.
+_REDEFINED_TABLE = re.compile(r'Circular reference to CTE "(\w+)"')
 _UNKNOWN_COLUMN = re.compile(r'(?:Referenced column|does not have a column named) "?(\w+)')
 _COMPONENT = re.compile(r"\b(?:Group|Subhalo)\w+\[", re.IGNORECASE)
 
@@ -82,7 +84,9 @@ class SqlQuery:
                 relation_over(planner, self._text, self._user_tables)
                 return
             except duckdb.Error as error:
-                table, column = (p.search(str(error)) for p in (_UNKNOWN_TABLE, _UNKNOWN_COLUMN))
+                message = str(error)
+            table = _UNKNOWN_TABLE.search(message) or _REDEFINED_TABLE.search(message)
+            column = _UNKNOWN_COLUMN.search(message)
             opened = self._open_table(table[1].lower()) if table else {}
             opened |= self._add_column(column[1]) if column else {}
             if not opened:
