@@ -70,6 +70,7 @@ STORED_ABUNDANCES = "stored"  # that input's fingerprint if it takes them as sto
 HAS = "has"
 ZOOM = "zoom"
 ALL_CATALOGS = "catalogs"  # which catalogs the run has, at all of its outputs
+FETCHED_CATALOGS = "fetched catalogs"  # recorded with that if those of a source were at hand too
 TWIN = "nbody:"  # the prefix of the name of an input of the N-body twin
 NO_TWIN = "no twin"  # the twin's absence, an input of a function that goes on without one
 # The inputs to which every new product may add, without changing what was read from them.
@@ -206,12 +207,33 @@ class BoxReader:
             self._supplied |= asked
 
     def supply_any_header(self) -> None:
-        """Fetch the header that gives the box's time and cosmology, unless one is stored."""
+        """Fetch the header that gives the box's time and cosmology, unless one is stored.
+
+        Raises an AbsentError if the source proves to have nothing at the box's output.
+        """
+        if not self.supplier:
+            return
         products = PRODUCTS if self.snapshot == WHOLE_RUN else PER_OUTPUT_PRODUCTS
-        for product in products if self.supplier else ():
+        for product in products:
             if any(map(self.peek_product, products)):
-                return
+                break
             self.supply(product)
+        if self.snapshot != WHOLE_RUN and math.isnan(self.a):
+            raise self._absence("snapshot or catalog")
+        for product in ("subfind", SNAPSHOT) if self.snapshot == WHOLE_RUN else ():
+            # A log of star formation states neither, and the release's tables lack other volumes.
+            if self.size > 0 and self.run.precise_parameter("HubbleParam") > 0:
+                break
+            if (last := self.supplier.last_output(self.run.key, product)) is not None:
+                self.at_output(last).supply(product)
+                self.catch_up()
+
+    def _absence(self, product: str) -> AbsentError:
+        """Return the error for a product that neither the lake nor its source has."""
+        return AbsentError(
+            f"{self.label}: the source has no {product} of it. If it has been added since, open "
+            "the lake with refresh=True."
+        )
 
     def catch_up(self) -> None:
         """Go on with what the lake stores now, if it has a source and so may have grown."""
@@ -277,10 +299,7 @@ class BoxReader:
         if stored := self.peek_product(product):
             return stored
         if self.supplier and product != MEMBERS:
-            raise AbsentError(
-                f"{self.label}: the source has no {product} of it. If it has been added since, "
-                "open the lake with refresh=True."
-            )
+            raise self._absence(product)
         subject = "its particles were" if product == SNAPSHOT else f"its {product} was"
         to_ingest = "snapshot,subfind" if product == MEMBERS else product
         raise MissingDataError(
@@ -523,6 +542,8 @@ class BoxReader:
             return fingerprint([self.a, self.size, self.run.precise_parameter("HubbleParam")])
         if name == ZOOM:
             return str(self.is_zoom())
+        if name == FETCHED_CATALOGS:
+            return str(True)
         if name == LABELS:
             return fingerprint([self.run.name, self.run.set])
         if name == ABUNDANCES:
