@@ -16,8 +16,8 @@ from camels_lake.learn.sets.labels import DEFAULT_LABELS, Labels, ParameterRows,
 from camels_lake.learn.sets.split import Split, check_no_leakage
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.lake import Lake
+from camels_lake.query.selections.gaps import apply_missing
 from camels_lake.query.selections.selection import provenance
-from camels_lake.query.sweeps.planning import apply_missing
 from camels_lake.schema.suites import base_run, hydro_name, released_seed
 
 SetType = TypeVar("SetType", bound=TrainingSet)
@@ -122,13 +122,12 @@ def label_boxes(
 ) -> tuple[Lake, LabelledBoxes]:
     """Return `lake` narrowed to the boxes that have `products`, and those boxes' labels and sides.
 
+    `lake` must be of one suite and volume.
     The returned lake is a grid of runs and snapshots without gaps or repeats, and the boxes are in
     the order (run, snapshot). `missing` says whether a gap raises an error or is dropped.
     Several snapshots are refused unless the selection chose them. `labels`, `split` and `like` are
     as in `LabelledBoxes.from_parameters`.
     """
-    if not isinstance(lake, Lake):
-        raise UsageError(f"A training set is made from a Lake, not a {type(lake).__name__}.")
     check_choice("missing", missing, ("raise", "drop"))
     requested = lake._selection
     selection = apply_missing(
