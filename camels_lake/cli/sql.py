@@ -45,7 +45,7 @@ def sql(lake: str, query: str, output: Path | None, overwrite: bool, **options: 
         check_output_path(output, overwrite)
     selected = select(lake, options, cache=False)
     selected = selected.nbody if options.pop("nbody") else selected
-    planned = SqlQuery(selected._selections, query, None, **options)
+    planned = SqlQuery(selected._listed, query, None, **options)
     if output:
         click.echo(f"Saved {save_result(planned, output, overwrite):,} rows to {output}.")
     else:

@@ -726,7 +726,7 @@ class Lake:
         require_sql()
         from camels_lake.query.sql.duckdb_query import SqlQuery
 
-        return SqlQuery(self._selections, query, tables, units, missing).relation()
+        return SqlQuery(self._listed, query, tables, units, missing).relation()
 
     @fill_docstring
     def scan(
@@ -768,7 +768,7 @@ class Lake:
         from camels_lake.query.sql.polars_scan import lazy_frame
 
         extra = [] if extra_fields is None else field_list(extra_fields)
-        return lazy_frame(self._selections, kind, extra, units, missing)
+        return lazy_frame(self._listed, kind, extra, units, missing)
 
     def trees(self, kind: str) -> Trees:
         """Open the merger trees of the selected runs, over all their outputs.

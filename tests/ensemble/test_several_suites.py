@@ -4,11 +4,11 @@ import dask
 import numpy as np
 import pytest
 import xarray as xr
-from camels_lake.query.joining.arrays import join_results
 from numpy.testing import assert_allclose, assert_array_equal
 
 import camels_lake as cl
 from camels_lake.ensemble import bands, cosmic_variance, per_run, ratio, rebin, response
+from camels_lake.query.joining.arrays import join_results
 from tests.helpers.handmade_snapshots import random_particles, run_folder, write_snapshot
 from tests.helpers.two_suites import RUNS, SIMBA, SUITES, TNG, masses_of
 

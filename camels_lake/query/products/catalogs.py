@@ -47,7 +47,7 @@ from camels_lake.store.tables.table_stack import map_over_like_boxes
 
 _BOXES_PER_TASK = 128
 _MOST_ROWS_IN_MEMORY = 1 << 22  # the coordinates of a longer table are lazy too
-_NO_SUCH_COLUMN = UsageError, MissingDataError
+NO_SUCH_COLUMN = UsageError, MissingDataError
 
 # A range of rows, or an array of row numbers that is grouped by box.
 RowSelection = slice | np.ndarray
@@ -62,21 +62,21 @@ class _TablePart(NamedTuple):
     columns: dict[str, ScaledColumnReader | np.ndarray]
 
 
-class _UnitsAndLabel(NamedTuple):
+class UnitsAndLabel(NamedTuple):
     """The units of a column of the table, and the name of its component if it is one."""
 
     units: str
     component: str
 
     @classmethod
-    def of(cls, column: CatalogColumn) -> "_UnitsAndLabel":
+    def of(cls, column: CatalogColumn) -> "UnitsAndLabel":
         """Return the units and the component's name of a column."""
         return cls(column.units, column.component)
 
 
-def _check_units_and_label(catalog: Catalog, name: str, expected: _UnitsAndLabel) -> None:
+def check_units_and_label(catalog: Catalog, name: str, expected: UnitsAndLabel) -> None:
     """Raise `UsageError` unless a catalog's column has the whole table's units and component."""
-    label, (units, component) = catalog._reader.label, _UnitsAndLabel.of(catalog.column(name))
+    label, (units, component) = catalog._reader.label, UnitsAndLabel.of(catalog.column(name))
     if units != expected.units:
         raise UsageError(
             f"{label} stores {name} in {units}, and other boxes in {expected.units}. "
@@ -96,7 +96,7 @@ class _DeferredColumnReader:
     kind: str
     units: Units
     name: str
-    meaning: _UnitsAndLabel
+    meaning: UnitsAndLabel
     boxes: list[BoxReader]
     starts: np.ndarray  # the first row of each box, and then the row after the last
 
@@ -114,7 +114,7 @@ class _DeferredColumnReader:
             if not _row_count(group_rows):
                 return []
             catalog = Catalog(boxes[group], self.kind, self.units)
-            _check_units_and_label(catalog, self.name, self.meaning)
+            check_units_and_label(catalog, self.name, self.meaning)
             return [catalog.read(self.name, group_rows)]
 
         groups = map_over_like_boxes(read, slice(0, len(boxes)))
@@ -128,7 +128,7 @@ class _CutEvaluator:
     kind: str
     units: Units
     cut: Cut
-    meanings: dict[str, _UnitsAndLabel]  # of each column of the table
+    meanings: dict[str, UnitsAndLabel]  # of each column of the table
 
     def passing_rows(self, boxes: list[BoxReader], first: int) -> list[_TablePart]:
         """Return the rows of `boxes` that pass the cut, as a part for each group of like boxes.
@@ -148,7 +148,7 @@ class _CutEvaluator:
             rows, tested = self.cut.choose(catalog, self.meanings)
             names = list(self.meanings) if len(rows) else []
             for name in names:
-                _check_units_and_label(catalog, name, self.meanings[name])
+                check_units_and_label(catalog, name, self.meanings[name])
             unread = [name for name in names if name not in tested]
             in_table = slice(first + group.start, first + group.stop)
             return _TablePart(rows, in_table, {**catalog.detached_readers(unread), **tested})
@@ -212,7 +212,7 @@ class _LazyTable:
                 _TablePart(slice(0, int(lengths[batch].sum())), batch, {}) for batch in batches
             ]
         else:
-            meanings = {name: _UnitsAndLabel.of(column) for name, column in columns.items()}
+            meanings = {name: UnitsAndLabel.of(column) for name, column in columns.items()}
             evaluator = _CutEvaluator(kind, units, cut, meanings)
             calls = [
                 partial(evaluator.passing_rows, boxes[batch], batch.start) for batch in batches
@@ -274,7 +274,7 @@ class _LazyTable:
             self._kind,
             self._units,
             name,
-            _UnitsAndLabel.of(self._columns[name]),
+            UnitsAndLabel.of(self._columns[name]),
             self._boxes[part.boxes][first : last + 1],
             starts[first : last + 2] - starts[first],
         )
@@ -334,7 +334,7 @@ def lazy_catalog(
     fields = None if fields is None else field_list(fields)
     in_cut = [name for term in (cut.where, cut.by) if term for name in term.names]
     parts = _open_parts(listed, kind, fields, in_cut, units, missing)
-    columns = _open_columns([part.example for part in parts], fields)
+    columns = open_columns([part.example for part in parts], fields)
     tables = []
     for part, own in zip(parts, columns, strict=True):
         selection, boxes, used = part.selection, part.boxes, {*own, *in_cut}
@@ -382,7 +382,7 @@ def _open_parts(
         names = [*catalog.field_names(fields), *in_cut]
         catalog.supply(name.partition("[")[0] for name in names)
         for name in names:
-            with suppress(*(_NO_SUCH_COLUMN if listed.dims else ())):
+            with suppress(*(NO_SUCH_COLUMN if listed.dims else ())):
                 catalog.read(name, slice(0, 0))
 
     required = [selection.requiring(needs) for selection in listed.parts]
@@ -392,11 +392,11 @@ def _open_parts(
         if not selection.grid.present.any():
             continue
         try:
-            present, lengths = _catalog_lengths(selection, kind, missing)
+            present, lengths = catalog_lengths(selection, kind, missing)
         except MissingDataError as error:
             errors.append(error)
             continue
-        boxes = _box_readers(selection, present)
+        boxes = box_readers(selection, present)
         example = Catalog(boxes[lengths.argmax()].without_recording(), kind, units)
         parts.append(_CatalogPart(selection, present, lengths, boxes, example))
     if errors and (missing == "raise" or not parts):
@@ -404,7 +404,7 @@ def _open_parts(
     return parts
 
 
-def _open_columns(examples: list[Catalog], fields: Fields) -> list[dict[str, CatalogColumn]]:
+def open_columns(examples: list[Catalog], fields: Fields) -> list[dict[str, CatalogColumn]]:
     """Return the columns that each suite and volume has of some fields, and last its IDs.
 
     A field that none of them has raises the first one's error.
@@ -415,7 +415,7 @@ def _open_columns(examples: list[Catalog], fields: Fields) -> list[dict[str, Cat
         for name in [*example.field_names(fields), ID]:
             try:
                 own[name] = example.column(name)
-            except _NO_SUCH_COLUMN as error:
+            except NO_SUCH_COLUMN as error:
                 if isinstance(error, NotIngestedError | DroppedError):  # The simulation has it.
                     raise
                 errors.setdefault(name, error)
@@ -467,7 +467,7 @@ def _check_code_units(boxes: list[BoxReader], example: Catalog, names: list[str]
         """Check a group of boxes whose catalogs are alike."""
         catalog = Catalog([box.without_recording() for box in boxes[group]], example.kind, "code")
         for name in columns:
-            _check_units_and_label(catalog, name, _UnitsAndLabel.of(example.column(name)))
+            check_units_and_label(catalog, name, UnitsAndLabel.of(example.column(name)))
 
     if columns:
         map_over_like_boxes(check, slice(0, len(boxes)))
@@ -481,7 +481,7 @@ def _with_hydro_parameters(
     return [twin.labelled_as(run) for twin, run in zip(twins, runs, strict=True)]
 
 
-def _box_readers(selection: Selection, present: np.ndarray) -> list[BoxReader]:
+def box_readers(selection: Selection, present: np.ndarray) -> list[BoxReader]:
     """Return a reader for each (run, snapshot) that the mask `present` marks, run by run."""
     log, grid = selection.log, selection.grid
     run_indices = grid.run_indices[present].tolist()
@@ -511,7 +511,7 @@ def _rows_within(rows: RowSelection, start: int, stop: int) -> RowSelection:
     return rows[slice(*rows.searchsorted([start, stop]))] - start
 
 
-def _catalog_lengths(
+def catalog_lengths(
     selection: Selection, kind: str, missing: Missing
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return a mask of the (run, snapshot) that have this kind of catalog, and their row counts.

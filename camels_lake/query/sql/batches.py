@@ -12,11 +12,10 @@ from camels_lake.box.catalogs.cuts import Cut, PassingRows
 from camels_lake.errors import UsageError
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import row_slices
-from camels_lake.query.products.catalogs import _check_units_and_label as check_units_and_label
-from camels_lake.query.products.catalogs import _UnitsAndLabel as UnitsAndLabel
-from camels_lake.query.sql.columns import Column
+from camels_lake.query.products.catalogs import UnitsAndLabel, check_units_and_label
+from camels_lake.query.sql.columns import Column, lacks_element
 from camels_lake.query.sql.runs import arrow_values
-from camels_lake.query.sql.suite_catalog import BoxValues, ChosenBoxes, open_fields
+from camels_lake.query.sql.suite_catalog import BoxValues, ChosenBoxes
 from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import cores, thread_map
 from camels_lake.schema.fields import Units
@@ -84,11 +83,13 @@ class _LikeBoxes:
     ) -> None:
         """Open the columns, and find the chunks in which rows may meet the conditions.
 
-        Raises `UsageError` if a column has other units here than in the rest of the table.
+        Raises `UsageError` if a column has other units here than in the rest of the table, and
+        `BoxesDifferError` unless the boxes are alike.
         """
         self._catalog = catalog
-        self._columns = {name: catalog.column(name) for name in open_fields(catalog, columns)}
-        for name in self._columns:
+        self._columns = {n: catalog.column(n) for n in columns if not lacks_element(catalog, n)}
+        for name, column in self._columns.items():
+            column.read(slice(0, 0))  # which opens the fields that it is linked by
             _, units, component = columns[name]
             check_units_and_label(catalog, name, UnitsAndLabel(units, component))
         self._box_values = {f: values for f, values in box_values.items() if f not in columns}
@@ -100,7 +101,9 @@ class _LikeBoxes:
         where: list[str] = []
         self._cut = Cut()
         for condition in conditions:
-            if self._columns.keys() >= set(parse(condition).names):
+            [name] = parse(condition).names
+            # A cut refuses a constant that is unknown, which here is NULL.
+            if name in self._columns and catalog.box_constants(name) is None:
                 with suppress(UsageError):  # too long, so left to the query's own filter
                     self._cut = Cut(parse(" and ".join([*where, f"({condition})"])))
                     where.append(f"({condition})")

@@ -1,12 +1,13 @@
 """The columns that a catalog has in SQL and Polars: one number each, in a type of 64 bits."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.columns import ID, CatalogColumn, split_component
+from camels_lake.query.products.catalogs import open_columns
 from camels_lake.schema.halos import component_names, components_of
 
 
@@ -73,12 +74,13 @@ def own_columns(example: Catalog) -> dict[str, Column]:
     return columns
 
 
-def extra_columns(example: Catalog, names: Iterable[str]) -> dict[str, Column]:
-    """Return the columns of further names that `catalog` takes, such as the fields of hosts."""
-    columns: dict[str, Column] = {}
-    for name in names:
-        columns |= _flatten(name, example.column(name), is_stored=True)
-    return columns
+def extra_columns(examples: list[Catalog], names: Sequence[str]) -> list[dict[str, Column]]:
+    """Return the columns that each catalog has of further names, such as the fields of hosts."""
+    all_columns: list[dict[str, Column]] = [{} for _ in examples]
+    for columns, opened in zip(all_columns, open_columns(examples, names), strict=True):
+        for name, column in opened.items():
+            columns |= _flatten(name, column, is_stored=True)
+    return all_columns
 
 
 def lacks_element(catalog: Catalog, name: str) -> bool:

@@ -7,7 +7,7 @@ columns, where DuckDB moves all such filters into the scans, and its EXPLAIN lis
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -52,15 +52,10 @@ def pushdown_of(filters: list[str], table: CatalogTable) -> Pushdown:
         # An optional filter holds like any other, but DuckDB tests it again after the scan.
         text = text.removeprefix("optional: ")
         words = set(re.findall(r"\w+", re.sub(_STRING, "", text)))
-        columns = [field for field in table.schema if field.name in words]
-        names = tuple(field.name for field in columns)
+        names = tuple(name for name in table.schema.names if name in words)
         if condition := _as_condition(text, names):
             pushdown &= Pushdown((condition,))
-        # DuckDB would read a float's digits as a decimal, which may round to another float.
-        elif names and all(
-            field.name in table.box_columns and not pa.types.is_floating(field.type)
-            for field in columns
-        ):
+        elif names and table.box_columns.issuperset(names):
             pushdown &= Pushdown(box_tests=(BoxTest(names, partial(_test_boxes, text)),))
     return pushdown
 
@@ -79,8 +74,8 @@ def _as_condition(text: str, columns: tuple[str, ...]) -> str | None:
 
 def _test_boxes(text: str, boxes: pa.Table) -> np.ndarray:
     """Return whether each box passes a filter, or True for all if that is not valid SQL."""
-    tables: Mapping[str, object] = {"boxes": boxes}
+    query = f"SELECT ({text}) IS TRUE AS passes FROM boxes"
     with planner_connection() as planner, suppress(duckdb.Error):
-        relation = relation_over(planner, f"SELECT ({text}) IS TRUE passes FROM boxes", tables)
+        relation = relation_over(planner, query, {"boxes": boxes})
         return np.asarray(relation.fetchnumpy()["passes"])
     return np.ones(len(boxes), bool)

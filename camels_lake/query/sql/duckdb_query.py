@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from camels_lake.errors import UsageError, check_choice, short_repr, unknown_name
 from camels_lake.query.selections.selection import Selection
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sql.catalog_table import CatalogTable
 from camels_lake.query.sql.columns import component_labels
 from camels_lake.query.sql.databases import planner_connection, query_connection, relation_over
@@ -37,13 +38,15 @@ class SqlQuery:
 
     Attributes
     ----------
+    listed
+        The selected boxes.
     catalogs
         The catalogs that the query names, by kind. No other has been opened.
     """
 
     def __init__(
         self,
-        selections: Sequence[Selection],
+        listed: SelectionList,
         query: str,
         tables: Mapping[str, object] | None,
         units: Units,
@@ -59,7 +62,7 @@ class SqlQuery:
             raise UsageError(
                 f"tables= is a dictionary of tables by name, not {short_repr(tables)}."
             )
-        self._selections, self._units, self._missing = selections, units, missing
+        self.listed, self._units, self._missing = listed, units, missing
         self._user_tables = dict(tables or {})
         self.catalogs: dict[str, CatalogTable] = {}
         self._runs: pa.Table | None = None
@@ -98,7 +101,7 @@ class SqlQuery:
     def _open_table(self, name: str) -> dict[str, pa.Schema]:
         """Open the lake's table of this name if there is one, and return its schema by its name."""
         if name == RUNS and self._runs is None:
-            self._runs = runs_table(self._selections)
+            self._runs = runs_table(self.listed.parts)
             return {name: self._runs.schema}
         if name in CATALOG_KINDS and name not in self.catalogs:
             return {name: self._open_catalog(name)}
@@ -107,7 +110,7 @@ class SqlQuery:
     def _open_catalog(self, kind: str) -> pa.Schema:
         """Open a catalog with the extra fields that it has so far, and return its schema."""
         extra_fields = self._extra_fields.setdefault(kind, [])
-        table = CatalogTable(self._selections, kind, self._units, self._missing, extra_fields)
+        table = CatalogTable(self.listed, kind, self._units, self._missing, extra_fields)
         self.catalogs[kind] = table
         return table.schema
 
@@ -115,7 +118,7 @@ class SqlQuery:
         """Add a column to each open catalog that can have it, and return their new schemas."""
         schemas = {}
         for kind, extra_fields in self._extra_fields.items():
-            field = _extra_field(self._selections, kind, name)
+            field = _extra_field(self.listed.parts, kind, name)
             if field and field not in extra_fields:
                 extra_fields.append(field)
                 schemas[kind] = self._open_catalog(kind)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from polars.io.plugins import register_io_source
 
 from camels_lake.errors import UsageError, check_choice
-from camels_lake.query.selections.selection import Selection
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sql.batches import TEXT
 from camels_lake.query.sql.catalog_table import CatalogTable
 from camels_lake.query.sql.pushdown import BoxTest, Pushdown
@@ -30,7 +30,7 @@ _COMPARISONS = {
 
 
 def lazy_frame(
-    selections: Sequence[Selection],
+    listed: SelectionList,
     kind: str,
     extra_fields: Sequence[str],
     units: Units,
@@ -42,8 +42,8 @@ def lazy_frame(
     if kind == RUNS:
         if extra_fields:
             raise UsageError("extra_fields= has no effect on the runs. Leave it out.")
-        return pl.DataFrame(runs_table(selections)).lazy()
-    table = CatalogTable(selections, kind, units, missing, extra_fields)
+        return pl.DataFrame(runs_table(listed.parts)).lazy()
+    table = CatalogTable(listed, kind, units, missing, extra_fields)
     schema = _frame(pa.RecordBatch.from_pylist([], table.schema)).schema
     return register_io_source(partial(_read, table, schema), schema=schema, is_pure=True)
 

@@ -1,8 +1,7 @@
 """The catalogs of one suite and volume: their columns, and the boxes that a query must read."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from itertools import compress
 from typing import NamedTuple
 
@@ -11,17 +10,15 @@ import numpy as np
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.reader import BoxReader
 from camels_lake.query.coordinates import known_scale_factors
-from camels_lake.query.fetching.eager import fetch_all
-from camels_lake.query.products.catalogs import _box_readers as box_readers
-from camels_lake.query.products.catalogs import _catalog_lengths as catalog_lengths
+from camels_lake.query.fetching.eager import fetch_together
+from camels_lake.query.products.catalogs import box_readers, catalog_lengths
+from camels_lake.query.selections.gaps import apply_missing_to_list
 from camels_lake.query.selections.selection import Selection
-from camels_lake.query.sql.columns import Column, extra_columns, lacks_element, own_columns
+from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sql.runs import run_labels, run_parameters
-from camels_lake.query.sweeps.planning import apply_missing
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
-from camels_lake.schema.photometry import with_photometry
 from camels_lake.store.stored_products import redshift_of
 
 BoxValues = dict[str, np.ndarray]  # the value of each box, by the name of a field
@@ -38,119 +35,84 @@ class ChosenBoxes(NamedTuple):
 
 
 class SuiteCatalog:
-    """One kind of catalog in the boxes of one selection.
+    """One kind of catalog in the boxes of one selection, whose gaps have been accepted.
 
-    Attributes
-    ----------
-    box_fields
-        The type of each field that is the same for all the rows of a box: its labels, and any
-        parameters among the extra fields.
-    columns
-        The other columns, by the names that `catalog` takes.
+    `parameters` are those of the runs' parameters that are wanted as columns.
     """
 
     def __init__(
-        self,
-        selection: Selection,
-        kind: str,
-        units: Units,
-        missing: Missing,
-        extra_fields: Sequence[str],
+        self, selection: Selection, kind: str, missing: Missing, parameters: Sequence[str]
     ) -> None:
-        """Check the selection for gaps, and learn the columns from the manifest of one box.
+        """Count each box's rows if the lake has no source. Raises if no box has this catalog."""
+        self._selection, self._kind, self._missing = selection, kind, missing
+        self._parameters = parameters
+        self._lengths = None if selection.source else catalog_lengths(selection, kind, missing)
 
-        A lake with a source fetches that box's header.
-        """
-        self.kind, self.units, self._missing = kind, units, missing
-        self._product = CATALOG_KINDS[kind].product
-        parameters = run_parameters(selection) if extra_fields else {}
-        self._parameters = [name for name in extra_fields if name in parameters]
-        row_fields = [name for name in extra_fields if name not in parameters]
-        needs = with_photometry((self._product,), row_fields)
-        self._selection = apply_missing(selection.requiring(needs), missing)
-        example = self._example()
-        values = self._box_values(self._selection, self._selection.grid.present)
-        self.box_fields = {name: column.dtype for name, column in values.items()}
-        self.columns: dict[str, Column] = own_columns(example) | extra_columns(example, row_fields)
-        for name in self.columns:  # as in `catalog`, a stored field hides a label of its name
-            self.box_fields.pop(name, None)
-
-    @cached_property
-    def _lengths(self) -> tuple[np.ndarray, np.ndarray]:
-        """The mask of the boxes that have this catalog, and their lengths, without a source."""
-        return catalog_lengths(self._selection, self.kind, self._missing)
-
-    def _example(self) -> Catalog:
-        """Open the longest catalog or, with a source, the first run's latest."""
+    def example(self, units: Units) -> Catalog:
+        """Open the longest catalog or, with a source, fetch the first run's latest header."""
         selection = self._selection
-        if selection.source:
-            present = selection.grid.present
-            row = present.any(axis=1).argmax()
-            chosen = np.zeros_like(present)
-            chosen[row, np.where(present[row], selection.grid.snapshots, -1).argmax()] = True
-            selection = fetch_all(_narrowed(selection, chosen), f"The columns of {self.kind}")
-            chosen, _ = catalog_lengths(apply_missing(selection, "raise"), self.kind, "raise")
-        else:
+        if self._lengths:
             present, lengths = self._lengths
-            chosen = np.zeros_like(present)
-            chosen[present] = np.arange(len(lengths)) == lengths.argmax()
-        return Catalog(box_readers(selection, chosen)[0].without_recording(), self.kind, self.units)
+            chosen = _subset(present, np.arange(len(lengths)) == lengths.argmax())
+        else:
+            present = selection.grid.present
+            row, chosen = present.any(axis=1).argmax(), np.zeros_like(present)
+            chosen[row, np.where(present[row], selection.grid.snapshots, -1).argmax()] = True
+            one_box = _narrowed(selection, chosen)
+            [selection] = fetch_together([one_box], f"Listing the columns of {self._kind}")
+            chosen, _ = catalog_lengths(_without_gaps(selection), self._kind, "raise")
+        return Catalog(box_readers(selection, chosen)[0].without_recording(), self._kind, units)
+
+    def box_fields(self) -> dict[str, np.dtype]:
+        """Return the type of each label, and of each wanted parameter that this suite has."""
+        values = self._box_values(self._selection, self._selection.grid.present)
+        return {name: column.dtype for name, column in values.items()}
 
     def _box_values(self, selection: Selection, present: np.ndarray) -> BoxValues:
         """Return the labels and wanted parameters of the boxes that a mask over the grid marks.
 
         A box's redshift is NaN until its catalog has been fetched.
         """
-        rows, columns = present.nonzero()
+        (rows, columns), product = present.nonzero(), CATALOG_KINDS[self._kind].product
         redshifts = redshift_of(known_scale_factors(selection))
         values = {name: labels[rows] for name, labels in run_labels(selection).items()}
         values["snapshot"] = selection.grid.snapshots[columns]
-        values["redshift"] = np.where(selection.grid.has(self._product), redshifts, np.nan)[present]
+        values["redshift"] = np.where(selection.grid.has(product), redshifts, np.nan)[present]
         parameters = run_parameters(selection) if self._parameters else {}
-        return values | {name: parameters[name][rows] for name in self._parameters}
+        return values | {n: parameters[n][rows] for n in self._parameters if n in parameters}
 
-    def choose_boxes(self, fields: Collection[str], choose: BoxChoice) -> ChosenBoxes:
-        """Return the boxes that `choose` keeps, having fetched any of the `fields` that they lack.
+    def to_fetch(self, choose: BoxChoice) -> Selection | None:
+        """Return a selection of all the boxes that `choose` may keep, or None if there are none."""
+        selection = self._selection.up_to_date()
+        if self._lengths:
+            return selection
+        present = selection.grid.present
+        chosen = _subset(present, choose(self._box_values(selection, present), True))
+        return _narrowed(selection, chosen) if chosen.any() else None
 
-        Raises `ResourceError` if that would be more than the lake's `max_fetch`.
-        """
-        selection = self._selection
-        if selection.source:
-            selection = selection.up_to_date()
-            chosen = selection.grid.present.copy()
-            chosen[chosen.copy()] = choose(self._box_values(selection, chosen), True)
-            if not chosen.any():
-                return ChosenBoxes([], {})
-            selection = fetch_all(
-                _narrowed(selection, chosen),
-                f"The catalog of {self.kind}",
-                lambda box: open_fields(box.catalog_columns(self.kind, units=self.units), fields),
-            )
-            if self._missing == "raise":
-                selection = apply_missing(selection, "raise")
-            elif not selection.grid.present.any():
-                return ChosenBoxes([], {})
-            present, lengths = catalog_lengths(selection, self.kind, self._missing)
-        else:
-            present, lengths = self._lengths
-        values = self._box_values(selection, present)
+    def chosen_boxes(self, fetched: Selection, choose: BoxChoice) -> ChosenBoxes:
+        """Return the boxes that `choose` keeps, once those of `to_fetch` have been fetched."""
+        if self._missing == "raise" and not self._lengths:
+            fetched = _without_gaps(fetched)
+        if not fetched.grid.present.any():
+            return ChosenBoxes([], {})
+        present, lengths = self._lengths or catalog_lengths(fetched, self._kind, self._missing)
+        values = self._box_values(fetched, present)
         is_kept = choose(values, False) & (lengths > 0)
-        chosen = np.zeros_like(present)
-        chosen[present] = is_kept
         kept_values = {name: column[is_kept] for name, column in values.items()}
-        return ChosenBoxes(box_readers(selection, chosen), kept_values)
+        return ChosenBoxes(box_readers(fetched, _subset(present, is_kept)), kept_values)
 
 
-def open_fields(catalog: Catalog, fields: Collection[str]) -> list[str]:
-    """Open some fields and those that they are linked by, and return the ones that are there.
+def _without_gaps(selection: Selection) -> Selection:
+    """Return a fetched selection. Raise `MissingDataError` if one of its boxes proved absent."""
+    return apply_missing_to_list(SelectionList.of(selection), "raise").only
 
-    Only elements that the simulation code does not list are left out. Any other absence raises.
-    """
-    catalog.supply(name.partition("[")[0] for name in fields)
-    present = [name for name in fields if not lacks_element(catalog, name)]
-    for name in present:
-        catalog.read(name, slice(0, 0))
-    return present
+
+def _subset(mask: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
+    """Return a mask with some of the true elements of another, for each of which `is_kept` says."""
+    kept = np.zeros_like(mask)
+    kept[mask] = is_kept
+    return kept
 
 
 def _narrowed(selection: Selection, chosen: np.ndarray) -> Selection:

@@ -51,10 +51,9 @@ def test_all_columns_equal_those_of_an_ingested_lake(source, whole, lake_root, k
         assert name.endswith(("_S", "_Ca")) and found[name].null_count() == found.height
 
 
-def test_rockstars_odd_names_are_those_of_its_catalog(source, whole, lake_root):
+def test_rockstars_odd_names_are_those_of_its_catalog(whole):
     expected = cl.to_pandas(whole.catalog("rockstar", where="`T/|U|` > 0.4 and pid == -1"))
-    lake = open_filling(lake_root, source).sel(snapshot=[61, 90])
-    found = lake.sql("select * from rockstar where T_over_U > 0.4 and pid = -1").df()
+    found = whole.sql("select * from rockstar where T_over_U > 0.4 and pid = -1").df()
     assert len(found) > 3
     assert all(name.isidentifier() for name in found)
     for field, name in column_names(expected).items():

@@ -1,0 +1,75 @@
+"""The tables of a list of suites, and of N-body twins."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import camels_lake as cl
+from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
+
+SUITES = ["IllustrisTNG", "SIMBA"]
+WIDTHS = {"IllustrisTNG": 10, "SIMBA": 11}
+RUNS = {"IllustrisTNG": ["CV_0", "CV_1"], "SIMBA": ["CV_0"], "IllustrisTNG_DM": ["CV_0", "CV_1"]}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A source and its lake. The suites list other elements, and only SIMBA has `GroupSFR`."""
+    root = tmp_path_factory.mktemp("suites")
+    for seed, (suite, run) in enumerate((s, run) for s, runs in RUNS.items() for run in runs):
+        data, rng = random_halos(10 + seed, seed), np.random.default_rng(seed)
+        if suite in WIDTHS:
+            fractions = rng.random((10 + seed, WIDTHS[suite]), "f4")
+            data["Group"]["GroupGasMetalFractions"] = fractions
+        if suite == "SIMBA":
+            data["Group"]["GroupSFR"] = rng.random(10 + seed)
+        write_catalog(product_folder(root / "source", "FOF_Subfind", run, suite=suite), data)
+    cl.ingest(root / "source", root / "lake", progress=False)
+    return root
+
+
+@pytest.fixture(params=["ingested", "with a source"])
+def both(request, site, lake_root):
+    if request.param == "ingested":
+        return cl.open_lake(site / "lake", suite=SUITES, cache=False)
+    return cl.open_lake(lake_root, source=site / "source", suite=SUITES, cache=False)
+
+
+def test_a_list_has_the_rows_of_each_suite_and_null_where_one_lacks_a_column(site, both):
+    fields = ["GroupMass", "GroupGasMetalFractions[Fe]", "GroupGasMetalFractions[Ca]", "GroupSFR"]
+    listed = cl.open_lake(site / "lake", suite=SUITES)
+    expected = cl.to_pandas(listed.catalog("halos", fields, "GroupMass > 1e11", missing="nan"))
+    assert 0 < expected.GroupSFR.count() < len(expected)
+    for found in (
+        both.sql("from halos where GroupMass > 1e11", missing="nan").pl(),
+        both.scan("halos", missing="nan").filter(pl.col("GroupMass") > 1e11).collect(),
+    ):
+        for field in expected:
+            name = field.replace("[", "_").rstrip("]")
+            np.testing.assert_array_equal(found[name], expected[field].to_numpy(), field)
+    query = "select distinct suite from halos where GroupGasMetalFractions_Ca >= 0"
+    assert both.sql(query, missing="nan").fetchall() == [("SIMBA",)]
+
+
+def test_a_run_that_a_suite_lacks_is_a_gap(both):
+    with pytest.raises(cl.MissingDataError, match="CV_1"):
+        both.sql("from halos")
+    query = "select suite, run, count(*) from halos group by all order by all"
+    expected = [("IllustrisTNG", "CV_0", 10), ("SIMBA", "CV_0", 12)]
+    assert both.sql(query, missing="drop").fetchall() == expected
+    runs = both.sql("select suite, run from runs order by run_order").fetchall()
+    assert runs == [(suite, run) for suite in SUITES for run in RUNS[suite]]
+
+
+def test_a_filter_on_the_suite_skips_the_other(site, reads):
+    both = cl.open_lake(site / "lake", suite=SUITES).sel(run="CV_0")
+    assert len(both.sql("select GroupLen from halos where suite = 'SIMBA'").fetchall()) == 12
+    assert reads["values"] == 12
+
+
+def test_twins_have_the_labels_of_their_hydro_runs(site):
+    twins = cl.open_lake(site / "lake", suite="IllustrisTNG").nbody
+    expected = cl.to_pandas(twins.catalog("halos", "GroupMass"))
+    found = twins.sql(f"select {', '.join(expected)} from halos").fetchall()
+    assert found == list(expected.itertuples(index=False, name=None))
+    assert len(found) == 13 + 14
