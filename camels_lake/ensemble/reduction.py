@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import cloudpickle
 import numpy as np
 import xarray as xr
 
@@ -69,6 +70,23 @@ def reduce_runs(
     return summary
 
 
+class _Picklable:
+    """A nested function that `pickle` can save, so that the lazy results that call it can be."""
+
+    def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._function, self.__name__ = function, function.__name__  # Dask names tasks after it
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return self._function(values)
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(self._function)
+
+    def __setstate__(self, state: bytes) -> None:
+        self._function = cloudpickle.loads(state)
+        self.__name__ = self._function.__name__
+
+
 def apply_along(
     function: Callable[[np.ndarray], np.ndarray],
     values: xr.DataArray,
@@ -81,7 +99,7 @@ def apply_along(
     `function` gets that dimension as the last axis, and returns floats with `new_size` there.
     """
     return xr.apply_ufunc(
-        function,
+        _Picklable(function),
         values,
         input_core_dims=[[old_dim]],
         output_core_dims=[[new_dim]],

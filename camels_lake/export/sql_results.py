@@ -1,5 +1,6 @@
 """Printing and saving the result of a query in SQL. This module needs the extra `sql`."""
 
+import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,9 +9,10 @@ from pathlib import Path
 import duckdb
 
 from camels_lake.errors import LakeError, counted
-from camels_lake.export.files import atomic_output
+from camels_lake.export.files import output_with_sidecar
 from camels_lake.export.text_tables import aligned_table
 from camels_lake.query.sql.duckdb_query import SqlQuery
+from camels_lake.results.provenance.record import ATTRIBUTE
 
 # DuckDB gives only the text of an error that was raised while it read a Python table.
 _OWN_ERROR = re.compile(r"(?:failed: |^camels_lake[\w.]*\.)\w+Error: (.*)", re.MULTILINE)
@@ -46,13 +48,19 @@ def save_result(query: SqlQuery, path: Path, overwrite: bool) -> int:
     all, and an existing one raises a UsageError unless `overwrite`.
     """
     relation = query.relation()
-    options = "FORMAT csv, HEADER"
+    options, provenance = "FORMAT csv, HEADER", query.provenance.text
     if path.suffix == ".parquet":
-        options = "FORMAT parquet"
-    with atomic_output(path, overwrite) as draft, _plain_errors():
+        options = f"FORMAT parquet, KV_METADATA {{{ATTRIBUTE}: {_quoted(_as_ascii(provenance))}}}"
+        provenance = ""  # so it needs no file of its own
+    with output_with_sidecar(path, overwrite, provenance) as draft, _plain_errors():
         copy = f"COPY _result TO {_quoted(str(draft))} ({options})"
         [(count,)] = relation.query("_result", copy).fetchall()
     return int(count)
+
+
+def _as_ascii(provenance: str) -> str:
+    """Return JSON with escapes for all but ASCII, to which DuckDB would add its own."""
+    return json.dumps(json.loads(provenance))
 
 
 def _quoted(text: str) -> str:

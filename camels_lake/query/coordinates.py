@@ -13,8 +13,6 @@ from camels_lake.schema.suites import RELEASE, base_run, hydro_name, known_param
 from camels_lake.store.stored_products import redshift_of
 
 GRID_DIMS = ("run", "snapshot")
-# With this metadata, xarray saves a column of Python strings as text even if it is lazy or empty.
-TEXT = np.dtype(object, metadata={"element_type": str})
 
 _ZOOMS = RELEASE.paired_set
 _ZOOM_COLUMNS = {

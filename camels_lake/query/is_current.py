@@ -82,7 +82,7 @@ def _state_of(lake: Lake | Location) -> tuple[CommitLog, OfferedRuns]:
     if not isinstance(lake, Lake):
         return CommitLog.open(open_storage(lake)), {}
     log, offered = lake._selections[0].log, {}
-    if not getattr(log, "is_fixed", False):
+    if not log.is_fixed:
         log = CommitLog.open(log.storage)
     for offer in {selection.offer for selection in lake._selections if selection.offer}:
         offered |= {key: offer.labelled(key, log) for key in offer.runs}

@@ -19,6 +19,7 @@ from camels_lake.query.coordinates import GRID_DIMS, TEXT, box_coordinates, labe
 from camels_lake.query.joining.attributes import joined_attrs
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.selections.selection_list import SelectionList
+from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import ROW
 

@@ -20,6 +20,11 @@ import numpy as np
 
 R = TypeVar("R")
 
+# With this metadata, xarray saves Python strings as text even if they are lazy or there are none.
+TEXT = np.dtype(object, metadata={"element_type": str})
+
+_FIXED_WIDTH = np.dtype(str)
+_MOST_LAZY_VALUES = 1 << 22  # xarray loads a whole variable to turn it into characters
 _CHARACTERS = "S1"
 _ZARR_BACKEND = "xarray.backends.zarr"
 
@@ -27,7 +32,7 @@ _ZARR_BACKEND = "xarray.backends.zarr"
 class _TextType:
     """The `dtype` of the encoding: "S1" for netCDF, and `object` while xarray writes Zarr."""
 
-    dtype = np.dtype(object)  # which is what `np.dtype` makes of this object
+    dtype = TEXT  # which is what `np.dtype` makes of this object
 
     def __repr__(self) -> str:
         return "<characters in netCDF, strings in Zarr>"
@@ -50,21 +55,28 @@ def _is_writing_zarr() -> bool:
     return frame is not None
 
 
-def text_encoding() -> dict[str, Any]:
-    """Return the xarray encoding of a variable of text that is in memory."""
-    return {"dtype": _TextType(), "missing_value": "<missing>"}
+def text_encoding(dtype: np.dtype = _FIXED_WIDTH) -> dict[str, Any]:
+    """Return the xarray encoding of a variable of text, which is of this type in memory."""
+    return {"dtype": _TextType()} | ({"missing_value": "<missing>"} if dtype.kind == "U" else {})
 
 
 def encode_text(result: R) -> R:
-    """Give `text_encoding` to the text in a DataArray or Dataset, in place, and return that.
-
-    Lazy text is left alone, since xarray would load all of it to turn it into characters.
-    """
+    """Give `text_encoding` to the text in a DataArray or Dataset, in place, and return that."""
     xarray: Any = result
-    variables = getattr(xarray, "variables", None) or xarray.coords.variables
+    is_dataset = hasattr(xarray, "data_vars")
+    variables = (
+        xarray.variables if is_dataset else {None: xarray.variable, **xarray.coords.variables}
+    )
     for variable in variables.values():
-        if variable.dtype.kind in "UO" and variable.chunks is None:
-            first = variable.values.flat[:1]
-            if all(isinstance(item, str) for item in first):
-                variable.encoding = text_encoding()
+        if variable.dtype.kind == "O" and not variable.size and variable.dims[0] not in variables:
+            variable.data = variable.data.astype(TEXT)  # or xarray would save it as numbers
+        if variable.dtype.kind == "U" or (variable.dtype.kind == "O" and _is_text(variable)):
+            variable.encoding = text_encoding(variable.dtype)
     return result
+
+
+def _is_text(variable: Any) -> bool:
+    """Return whether a variable of objects has text, of which there is little enough to load."""
+    if variable.chunks is None:
+        return all(isinstance(item, str) for item in variable.values.flat[:1])
+    return variable.dtype.metadata == TEXT.metadata and variable.size <= _MOST_LAZY_VALUES

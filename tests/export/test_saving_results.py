@@ -9,6 +9,8 @@ import pytest
 import xarray as xr
 
 import camels_lake as cl
+from camels_lake.cli import main
+from camels_lake.ensemble.row_groups import REDUCERS
 from camels_lake.export.spectra import save_spectra
 from camels_lake.export.tables import to_csv
 from camels_lake.query.provenance.files import read_provenance
@@ -48,6 +50,7 @@ QUERIES = {
     "ratio": (lambda lake: cl.ensemble.ratio(spectra(lake), spectra(lake)), "run"),
     "per run": (lambda lake: cl.ensemble.per_run(lake.catalog("halos", "GroupMass"), "sum"), "run"),
     "bands": (lambda lake: cl.ensemble.bands(spectra(lake)), "set"),
+    "rebinned": (lambda lake: cl.ensemble.rebin(spectra(lake), bins=[0.1, 0.3, 1]), "run"),
     "catalog": (lambda lake: lake.catalog("subhalos", ["SubhaloPos", "SubhaloMassType"]), "row"),
     "rockstar": (lambda lake: lake.catalog("rockstar", ["Mvir", "T/|U|"]), "row"),
     "table": (lambda lake: lake.apply(largest), "row"),
@@ -167,6 +170,24 @@ def test_everything_else_can_be_pickled(today, root):
     reports = cl.verify(root, progress=False), cl.gc(root, dry_run=True)
     for value in (box, one.estimate(cl.stats.power_spectrum, mesh=4), *reports):
         assert repr(copy(value)) == repr(value)
+
+
+@pytest.mark.parametrize("how", REDUCERS)
+def test_each_reduction_of_rows_can_be_pickled(today, how):
+    reduced = cl.ensemble.per_run(today.catalog("halos", "GroupMass").GroupMass, how)
+    xr.testing.assert_identical(pickle.loads(pickle.dumps(reduced)).compute(), reduced.compute())
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".csv"])
+def test_the_saved_result_of_sql_has_provenance(root, tmp_path, suffix):
+    pytest.importorskip("duckdb")
+    query, path = (
+        "select run, 'it''s \\ \"é\"' from halos join runs using (run)",
+        tmp_path / f"a{suffix}",
+    )
+    main(["sql", str(root), query, "--snapshot", "90", "-o", str(path)], standalone_mode=False)
+    assert read_provenance(path).options["query"] == query
+    assert cl.is_current(path, root)
 
 
 def test_other_exports_have_provenance(today, root, tmp_path):

@@ -13,6 +13,7 @@ import camels_lake as cl
 from camels_lake.cli import main
 from camels_lake.kernels.spectra.modes import mode_bins
 from tests.helpers.handmade_halos import product_folder
+from tests.helpers.results import assert_identical
 
 TNG = "IllustrisTNG"
 
@@ -113,9 +114,7 @@ def both(tmp_path_factory):
 
 def assert_same_labels(published, computed):
     """Assert that two results have identical coordinates."""
-    xr.testing.assert_identical(
-        *(xr.Dataset(coords=r.coords).compute() for r in (published, computed))
-    )
+    assert_identical(*(xr.Dataset(coords=r.coords).compute() for r in (published, computed)))
 
 
 def test_published_spectra_divide_by_computed_ones(both):

@@ -9,7 +9,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import xarray as xr
 from click.testing import CliRunner
 
 import camels_lake as cl
@@ -19,6 +18,7 @@ from camels_lake.results.kept_results.writing import KeepPlan
 from camels_lake.store import storage
 from camels_lake.store.log import CommitLog
 from tests.helpers.handmade_halos import product_folder, write_catalog
+from tests.helpers.results import assert_identical
 from tests.helpers.source_and_lake import SourceAndLake, gas_mass, image, once_before
 
 TWIN = "IllustrisTNG_DM"
@@ -59,7 +59,7 @@ def test_the_same_queries_are_answered_without_the_particles(tmp_path):
     assert not site.files("cache/**/*")  # the radii are gone, and the rest is kept
     for lake in (opened, cl.open_lake(site.lake), cl.open_lake(site.lake, cache=False)):
         for after, expected in zip(queries(lake), before, strict=True):
-            xr.testing.assert_identical(after, expected)
+            assert_identical(after, expected)
     assert len(site.verify().done) == 6
     assert set(site.ingest(restore=False)) == {"unchanged"}
     assert site.ingest() == ["replaced", "restored", "unchanged"] * 2

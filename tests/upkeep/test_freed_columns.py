@@ -4,7 +4,6 @@ import os
 from unittest import mock
 
 import pytest
-import xarray as xr
 
 import camels_lake as cl
 from camels_lake.sources.files import FileSet
@@ -13,6 +12,7 @@ from camels_lake.store.manifest import read_snapshot_manifest
 from camels_lake.store.product_files import DroppedError
 from camels_lake.store.stored_products import data_folder_path
 from tests.helpers.fetched_boxes import FetchedBoxes
+from tests.helpers.results import assert_identical
 from tests.helpers.source_and_lake import gas_mass
 
 MASSES, VELOCITIES, DM = "PartType0/Masses", "PartType0/Velocities", "PartType1/Coordinates"
@@ -70,9 +70,7 @@ def test_results_outlast_fetching_other_columns(site):
         for cache in (True, False):
             assert result(site, gas_mass, cache=cache) == site.gas_mass
             assert result(site, fastest, cache=cache) == speed
-            xr.testing.assert_identical(
-                site.open(cache=cache).power_spectrum(mesh=8).compute(), spectrum
-            )
+            assert_identical(site.open(cache=cache).power_spectrum(mesh=8).compute(), spectrum)
         with pytest.raises(DroppedError, match="brings back what was dropped"):
             site.mass()
         assert not site.verify().failed

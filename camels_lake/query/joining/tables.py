@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box.catalogs.columns import missing_values
-from camels_lake.query.coordinates import TEXT, label_variable
+from camels_lake.query.coordinates import label_variable
 from camels_lake.query.joining.placement import Stretch, stretches_of
 from camels_lake.query.joining.variables import (
     Member,
@@ -24,6 +24,7 @@ from camels_lake.query.joining.variables import (
     unlike_bins_error,
 )
 from camels_lake.query.library_internals import repeat_along_rows
+from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.products import ROW
 
 

@@ -22,7 +22,7 @@ from camels_lake.errors import MissingDataError, NotIngestedError, UsageError, c
 from camels_lake.execution.batches import run_calls
 from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import row_slices
-from camels_lake.query.coordinates import TEXT, label_variable, row_labels, suite_coordinates
+from camels_lake.query.coordinates import label_variable, row_labels, suite_coordinates
 from camels_lake.query.fetching.eager import fetch_together
 from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
@@ -34,6 +34,7 @@ from camels_lake.query.sweeps.result_schema import cast_safely
 from camels_lake.query.sweeps.tokens import selection_token
 from camels_lake.query.table_boxes import TableBoxes, with_boxes
 from camels_lake.results.provenance.attributes import with_provenance
+from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS

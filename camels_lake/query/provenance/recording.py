@@ -96,7 +96,7 @@ def _inputs(selection: Selection, products: tuple[str, ...], *, with_twins: bool
     inputs = Inputs(
         lake=public_text(location) if log.storage.is_remote else public_text(public_path(location)),
         lake_id=log.lake_id,
-        commit=log.entries - 1,
+        commit=log.last_commit,
         suite=selection.suite,
         volume=selection.volume,
         runs=packed_names(run.name for run in selection.runs),

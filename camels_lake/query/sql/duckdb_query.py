@@ -9,6 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from camels_lake.errors import UsageError, check_choice, short_repr, unknown_name
+from camels_lake.query.provenance.recording import query_provenance
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sql.catalog_table import CatalogTable
@@ -18,10 +19,12 @@ from camels_lake.query.sql.duckdb_dataset import CatalogDataset
 from camels_lake.query.sql.duckdb_plan import pushdown_of, scan_filters
 from camels_lake.query.sql.names import plain_name
 from camels_lake.query.sql.runs import RUNS, run_parameters, runs_table
+from camels_lake.results.provenance.record import Provenance
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import UNIT_SYSTEMS, Units
 from camels_lake.schema.halos import CATALOG_KINDS
-from camels_lake.schema.photometry import band_units
+from camels_lake.schema.photometry import band_units, with_photometry
+from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.zooms import CONTAMINATION, IS_TARGET
 
 _TABLES = RUNS, *CATALOG_KINDS
@@ -63,7 +66,7 @@ class SqlQuery:
                 f"tables= is a dictionary of tables by name, not {short_repr(tables)}."
             )
         self.listed, self._units, self._missing = listed, units, missing
-        self._user_tables = dict(tables or {})
+        self._query, self._user_tables = query, dict(tables or {})
         self.catalogs: dict[str, CatalogTable] = {}
         self._runs: pa.Table | None = None
         self._extra_fields: dict[str, list[str]] = {}
@@ -123,6 +126,20 @@ class SqlQuery:
                 extra_fields.append(field)
                 schemas[kind] = self._open_catalog(kind)
         return schemas
+
+    @property
+    def provenance(self) -> Provenance:
+        """The record of the query, and of the catalogs that it names."""
+        products = {CATALOG_KINDS[kind].product for kind in self.catalogs}
+        fields = [field for fields in self._extra_fields.values() for field in fields]
+        needs = with_photometry(tuple(sorted(products)), fields)
+        # The twin that supplies a box depends on the product that is needed.
+        parts = self.listed.parts
+        selections = [part.requiring((product,)) for part in parts for product in sorted(products)]
+        options = {"query": self._query, "units": self._units, "missing": self._missing}
+        # The table `runs` says what is stored of every product.
+        read = needs if self._runs is None else (*needs, SNAPSHOT, "subfind")
+        return query_provenance(selections or parts, "sql", options, read)
 
     def relation(self) -> duckdb.DuckDBPyRelation:
         """Return the query's relation. Raises `UsageError` if DuckDB finds a mistake in it."""

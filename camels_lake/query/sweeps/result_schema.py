@@ -8,6 +8,7 @@ import numpy as np
 
 from camels_lake.errors import UsageError, listing
 from camels_lake.results.result import Result, ResultVariable
+from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.products import ROW
 
 _RESERVED_NAMES = {"run", "snapshot", "set", "redshift"}
@@ -67,7 +68,7 @@ class ResultSchema:
             """
             dtype = variable.data.dtype
             if dtype.kind == "U":
-                dtype = np.dtype(object)
+                dtype = TEXT
             elif gaps and not is_table and dtype.kind in "biu":
                 dtype = np.dtype(float)
             return np.broadcast_to(np.zeros((), dtype), variable.data.shape)

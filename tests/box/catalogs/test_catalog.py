@@ -7,7 +7,6 @@ from unittest import mock
 import h5py
 import numpy as np
 import pytest
-import xarray as xr
 
 import camels_lake as cl
 from camels_lake.query.products import catalogs as lazy
@@ -24,6 +23,7 @@ from tests.helpers.handmade_snapshots import (
     write_snapshot,
 )
 from tests.helpers.reference_statistics import spectrum
+from tests.helpers.results import assert_identical
 
 SIZES = {"SB35_2": 50, "SB35_3": 0, "SB35_10": 23}
 DATA = {run: random_halos(count, seed=count) for run, count in SIZES.items()}
@@ -172,7 +172,7 @@ def test_a_long_table_is_cut_into_equal_blocks_with_lazy_labels(lake, monkeypatc
     monkeypatch.setattr(lazy, "_MOST_ROWS_IN_MEMORY", 10)
     table = lake.catalog("subhalos", ["SubhaloPos"], "SubhaloMass > 1e10")
     assert set(table.run.chunks[0][:-1]) == {7}
-    xr.testing.assert_identical(table.compute(), whole)
+    assert_identical(table.compute(), whole)
 
 
 def test_a_box_gives_the_same_table_to_a_statistic(lake):

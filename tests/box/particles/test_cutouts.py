@@ -5,7 +5,6 @@ import pickle
 
 import numpy as np
 import pytest
-import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,6 +12,7 @@ from camels_lake.errors import UsageError
 from camels_lake.store.arrays.chunk_reader import ChunkReader
 from tests.helpers.handmade_snapshots import BOX, A, H, random_particles
 from tests.helpers.known_membership import ingest_and_open, write_box
+from tests.helpers.results import assert_identical
 
 SCALES = {"code": 1.0, "comoving": 1e-3, "physical": 1e-3 * A / H}
 CHUNKS = 13  # of each field of the dark matter
@@ -90,13 +90,11 @@ def test_a_cutout_is_part_of_the_whole_species_lazily_eagerly_and_in_blocks(one_
     lazy = one_box.particles("gas", fields, radius=6, **region)
     assert lazy.Temperature.chunks
     eager = one_box.box().particles("gas", fields, radius=6, **region)
-    xr.testing.assert_identical(pickle.loads(pickle.dumps(lazy)).compute(), eager)
-    xr.testing.assert_identical(
-        next(one_box.box().blocks("gas", fields, radius=6, **region)), eager
-    )
+    assert_identical(pickle.loads(pickle.dumps(lazy)).compute(), eager)
+    assert_identical(next(one_box.box().blocks("gas", fields, radius=6, **region)), eager)
     whole = one_box.box().particles("gas", fields)
     part = whole.isel(particle=np.isin(whole.source_row, eager.source_row))
-    xr.testing.assert_identical(eager, part.assign_attrs(center=[1, 24, 0], radius=6))
+    assert_identical(eager, part.assign_attrs(center=[1, 24, 0], radius=6))
     assert eager.sizes["particle"] > 100
 
 
@@ -125,7 +123,7 @@ def test_an_empty_cutout_has_the_shapes_and_types_of_a_full_one(one_box, species
     assert found.compute().Coordinates.shape == (0, 3)
     assert found.Masses.dtype == one_box.particles(species, "Masses").Masses.dtype
     [(_, same)] = one_box.box().cutouts(species, list(found), center=[1, 2, 3], radius=radius)
-    xr.testing.assert_identical(same, found.compute())
+    assert_identical(same, found.compute())
 
 
 @pytest.mark.parametrize(
@@ -176,7 +174,7 @@ def test_many_cutouts_equal_single_ones_in_any_number_of_passes(one_box, monkeyp
     assert sorted(number for number, _ in found) == list(range(20))
     for n, cutout in found:
         alone = box.particles("gas", fields, center=centers[n], radius=radii[n], recenter=True)
-        xr.testing.assert_identical(cutout, alone)
+        assert_identical(cutout, alone)
     assert list(box.cutouts("gas", fields, center=np.empty((0, 3)), radius=1)) == []
 
 

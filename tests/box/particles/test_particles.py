@@ -22,6 +22,7 @@ from tests.helpers.handmade_snapshots import (
     run_folder,
     write_snapshot,
 )
+from tests.helpers.results import assert_identical
 from tests.helpers.small_lakes import particle_reads
 
 BIRTH = "GFM_StellarFormationTime"
@@ -106,8 +107,8 @@ def test_code_units_are_the_stored_bits(lake, species, kind, rows):
 @pytest.mark.parametrize("species", ["gas", "dm", "tracers", "stars", "wind"])
 def test_lazy_eager_and_blockwise_reads_agree(lake, species):
     lazy, box = lake.particles(species), lake.box()
-    xr.testing.assert_identical(lazy.compute(), box.particles(species))
-    xr.testing.assert_identical(xr.concat(box.blocks(species), "particle"), lazy.compute())
+    assert_identical(lazy.compute(), box.particles(species))
+    assert_identical(xr.concat(box.blocks(species), "particle"), lazy.compute())
     assert lazy.dtypes == lazy.compute().dtypes
 
 
@@ -216,9 +217,9 @@ def test_a_block_decodes_source_row_only_if_it_is_used(lake):
         heavy = block.Masses[block.Masses > block.Masses.median()]
         assert heavy.sum() > 0 and len(reads) == 1
     expected = whole.Masses[whole.Masses > whole.Masses.median()]
-    xr.testing.assert_identical(pickle.loads(pickle.dumps(heavy)), expected)
+    assert_identical(pickle.loads(pickle.dumps(heavy)), expected)
     assert block.source_row[3] == whole.source_row[3]
-    xr.testing.assert_identical(block, whole)
+    assert_identical(block, whole)
 
 
 def test_source_row_of_a_block_acts_like_an_array_in_memory(lake, monkeypatch):
@@ -227,12 +228,12 @@ def test_source_row_of_a_block_acts_like_an_array_in_memory(lake, monkeypatch):
     [block] = lake.box().blocks("gas", "Masses")
     table = xr.DataArray([[1, 2], [0, 5]], dims=["row", "column"])
     for rows in (-1, [], [-1, 3, 3], slice(None, None, -2), slice(3, 5, -1), table):
-        xr.testing.assert_identical(block.isel(particle=rows), whole.isel(particle=rows))
+        assert_identical(block.isel(particle=rows), whole.isel(particle=rows))
     saved = pickle.dumps(block.isel(particle=[4, 2]))
     block.source_row[0] = 1000
     assert block.source_row.values.tolist() == [1000, *whole.source_row.values[1:]]
     monkeypatch.setattr(ColumnReader, "read", lambda *_: pytest.fail("a pickle needs the lake"))
-    xr.testing.assert_identical(pickle.loads(saved), whole.isel(particle=[4, 2]))
+    assert_identical(pickle.loads(saved), whole.isel(particle=[4, 2]))
 
 
 def test_building_a_lazy_result_reads_no_particles(lake, monkeypatch):
@@ -289,7 +290,7 @@ def test_a_box_describes_itself_and_stays_small_once_used(lake):
     assert np.isnan(box.parameters["sigma8"])
     assert box.source_header["BoxSize"] == BOX
     assert "CV_0 snapshot 61, z = 1.00" in repr(box)
-    xr.testing.assert_identical(box.particles("gas"), expected)
+    assert_identical(box.particles("gas"), expected)
     with pytest.raises(cl.MissingDataError, match="twin of"):
         _ = box.nbody
 

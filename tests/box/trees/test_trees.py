@@ -18,6 +18,7 @@ from tests.helpers.handmade_trees import (
     write_consistent_trees,
     write_sublink,
 )
+from tests.helpers.results import assert_identical
 
 # One merger onto the main branch, and one within the branch that merges.
 TWO_MERGERS = [
@@ -239,7 +240,7 @@ def test_runs_without_trees_raise_or_give_gaps_or_are_dropped(lake):
         trees.main_branch(start)
     kept, dropped = (trees.main_branch(start, missing=policy) for policy in ("nan", "drop"))
     assert kept.Mass.notnull().any("snapshot").values.tolist() == [False] * 2 + [True] * 4
-    xr.testing.assert_identical(kept.isel(row=slice(2, None)), dropped)
+    assert_identical(kept.isel(row=slice(2, None)), dropped)
     assert set(trees.subtree(start, missing="drop").start.values) == {2, 3, 4, 5}
     assert trees.main_branch(start.isel(row=[])).Mass.shape == (0, 3)
     assert trees.mergers(start.isel(row=[]), scope="tree").sizes["row"] == 0

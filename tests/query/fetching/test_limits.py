@@ -14,6 +14,7 @@ import xarray as xr
 import camels_lake as cl
 from camels_lake.ingestion.on_demand import supplier
 from camels_lake.runtime.memory import memory
+from tests.helpers.results import assert_identical
 from tests.helpers.web_server import serve_folder, use_fake_clock
 from tests.query.fetching.test_offers import SIMS, open_filling
 
@@ -154,7 +155,7 @@ def test_a_box_that_a_user_holds_is_not_freed(source, whole, lake_root):
     lazy = lake.sel(run="SB35_0", z=0).particles("gas", "Density")
     lake.power_spectrum(mesh=8).compute()
     assert not lake.sel(run="SB35_0", z=0).index.dropped
-    xr.testing.assert_identical(lazy, whole.sel(run="SB35_0", z=0).particles("gas", "Density"))
+    assert_identical(lazy, whole.sel(run="SB35_0", z=0).particles("gas", "Density"))
 
 
 def test_the_next_box_is_fetched_while_this_one_computes(source, lake_root):

@@ -10,6 +10,7 @@ import camels_lake as cl
 from camels_lake.cli import main
 from camels_lake.cli.demo import is_synthetic
 from camels_lake.schema.outputs import SCALE_FACTORS
+from tests.helpers.results import assert_identical
 from tests.helpers.web_server import serve_folder, use_fake_clock
 
 SIMS = "Sims/IllustrisTNG/L50n512/SB35"
@@ -97,7 +98,7 @@ def test_cached_results_and_local_data_need_no_source(server, lake_root):
     go_offline(server)
     for lake in (open_filling(lake_root, server.url), cl.open_lake(lake_root)):
         for found, expected in zip(ask(lake), before, strict=True):
-            xr.testing.assert_identical(found, expected)
+            assert_identical(found, expected)
     assert not server.seen
     with pytest.raises(cl.LakeError, match="503") as failure:
         open_filling(lake_root, server.url).sel(z=0).power_spectrum(mesh=16).compute()
@@ -110,7 +111,7 @@ def test_a_disk_that_has_gone_is_remembered(source, lake_root, tmp_path):
     shutil.rmtree(root)
     with pytest.warns(RuntimeWarning, match="remembers"):
         after = open_filling(lake_root, root).power_spectrum(mesh=8).compute()
-    xr.testing.assert_identical(after, before)
+    assert_identical(after, before)
 
 
 def test_an_absent_output_is_a_gap(holed, whole, lake_root, tmp_path):

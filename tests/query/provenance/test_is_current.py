@@ -1,5 +1,6 @@
 """`is_current` after each kind of change to a lake, and after each way of combining results."""
 
+import json
 import os
 import shutil
 
@@ -246,6 +247,51 @@ def test_provenance_is_no_part_of_a_cache_key(project):
     before = query()
     cl.drop_particles(project.lake)
     np.testing.assert_array_equal(query(), before)
+
+
+def test_an_earlier_state_is_checked_as_it_was(project, results):
+    commit = json.loads(results["power"].provenance)["inputs"][0]["commit"]
+    project.write("CV_1", 7)
+    project.ingest()
+    assert not cl.is_current(results["power"], project.lake)
+    assert not project.outdated(results, cl.open_lake(project.lake, at=commit))
+
+
+def test_a_list_of_suites_depends_on_each(project):
+    project.write("CV_5", 3, "SIMBA")
+    project.ingest()
+    both = cl.open_lake(project.lake, suite=["IllustrisTNG", "SIMBA"]).sel(snapshot=61)
+    results = {
+        "power": both.power_spectrum("dm", mesh=4, missing="nan"),
+        "halos": both.catalog("halos", "GroupMass", missing="nan"),
+    }
+    results["bands"] = cl.ensemble.bands(results["power"])
+    results["counts"] = cl.ensemble.per_run(results["halos"], "count")
+    assert not project.outdated(results)
+    project.write("CV_5", 4, "SIMBA")
+    project.ingest()
+    assert project.outdated(results) == {"power", "bands"}
+    write_catalog(product_folder(project.source, "FOF_Subfind", "CV_5", suite="SIMBA"))
+    project.ingest()
+    assert project.outdated(results) == set(results)
+
+
+def test_trees_depend_on_the_catalogs_of_all_outputs(tmp_path):
+    source, path, products = tmp_path / "in", tmp_path / "lake", ["subfind", "sublink"]
+    options = {"particles": 8, "pieces": 1, "twins": False}
+    cl.synthetic.write_archive(source, snapshots=[60, 90], products=products, **options)
+    cl.ingest(source, path, snapshot=90, progress=False)
+    own = cl.open_lake(path).sel(snapshot=90).apply(lambda box: box.a, 0.0)
+    cl.ingest(source, path, progress=False)
+    today = cl.open_lake(path).sel(snapshot=90)
+    results = {"branch": today.trees("sublink").main_branch(0), "own": today.apply(lambda b: 1, 0)}
+    results["halos"] = today.catalog("halos", "GroupMass")
+    assert all(cl.is_current(result, path) for result in (own, *results.values()))
+    assert results["branch"].provenance != today.trees("sublink").main_branch(1).provenance
+    with h5py.File(next(source.glob("FOF_Subfind/**/*_060*.hdf5")), "r+") as file:
+        file["Group/GroupMass"][0] *= 2
+    cl.ingest(source, path, progress=False)
+    assert [name for name in results if cl.is_current(results[name], path)] == ["halos"]
 
 
 def test_a_revised_built_in_outdates(original, results, monkeypatch):

@@ -17,6 +17,7 @@ from camels_lake.results import SelectionContext
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.statistics.call import StatisticCall
 from tests.helpers.handmade_snapshots import random_particles
+from tests.helpers.results import assert_identical
 from tests.helpers.small_lakes import memory_limit, particle_reads, single_box_lake
 
 DATA = random_particles(gas=3000, dm=500)
@@ -164,7 +165,7 @@ def test_a_copy_of_the_file_of_a_built_in_works_as_a_user_statistic(
     del sys.modules["copied"]
     expected = lake.apply(built_in, **options).compute()
     assert not lake.estimate(copied, **options).cached
-    xr.testing.assert_identical(lake.apply(copied, **options).compute(), expected)
+    assert_identical(lake.apply(copied, **options).compute(), expected)
     assert lake.estimate(copied, **options).cached == 1
 
 

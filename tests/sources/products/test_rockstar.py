@@ -299,7 +299,7 @@ def test_a_list_and_chunks_of_different_times_are_refused(release_root, ingested
 def test_column_names_with_symbols_work_in_backticks(release_root, ingested):
     write_file(release_root, "out_4.list", OUT + ROWS)
     lake = ingested()
-    assert lake.catalog("rockstar", "T/|U|", "`T/|U|` > 1")["T/|U|"].values.tolist() == [1.25]
+    assert lake.catalog("rockstar", "T/|U|", "`T/|U|` > 1")["T_over_|U|"].values.tolist() == [1.25]
     assert lake.catalog("rockstar", [], "`A[x](500c)` > 0.039").id.values.tolist() == [BIG]
 
 
