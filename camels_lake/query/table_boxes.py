@@ -15,7 +15,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
-from camels_lake.query.coordinates import GRID_DIMS, TEXT, box_coordinates, label_variable
+from camels_lake.query.coordinates import GRID_DIMS, box_coordinates, label_variable
 from camels_lake.query.joining.attributes import joined_attrs
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.selections.selection_list import SelectionList
