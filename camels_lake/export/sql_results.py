@@ -24,6 +24,8 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except duckdb.Error as error:
+        if str(error).rstrip().endswith("\nKeyboardInterrupt"):
+            raise KeyboardInterrupt from None
         own = _OWN_ERROR.findall(str(error))
         raise LakeError(own[-1] if own else str(error)) from error
 

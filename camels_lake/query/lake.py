@@ -691,6 +691,7 @@ class Lake:
         check_flags({"parameters": parameters}, "parameters")
         return lazy_catalog(self._listed, kind, fields, cut, units, missing, parameters=parameters)
 
+    @refusing_unknown_options
     @fill_docstring
     def sql(
         self,
@@ -743,6 +744,7 @@ class Lake:
 
         return SqlQuery(self._listed, query, tables, units, missing).relation()
 
+    @refusing_unknown_options
     @fill_docstring
     def scan(
         self,

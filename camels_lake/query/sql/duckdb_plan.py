@@ -25,6 +25,11 @@ from camels_lake.where import parse
 _STRING = r"'(?:[^']|'')*'"
 _COMPARISON = re.compile(r'\("?(\w+)"? (<=|>=|<|>|=) (-?\d+(?:\.\d+)?(?:e[+-]?\d+)?)\)')
 _CONNECTIVES = re.compile(r"(?:[()]| AND | OR )*")
+# What may stand between the columns and strings of a test of boxes. A plan does not show the types
+# of its numbers, so arithmetic might mean something else when it is read again.
+_PLAIN_TEST = re.compile(
+    r'(?:[(),"<>=!~ ]|-?\d[\d.]*+|AND|OR|NOT|IN|IS|NULL|prefix|suffix|contains|starts_with)*'
+)
 
 
 def scan_filters(plan: str) -> dict[str, list[str]]:
@@ -51,11 +56,15 @@ def pushdown_of(filters: list[str], table: CatalogTable) -> Pushdown:
     for text in filters:
         # An optional filter holds like any other, but DuckDB tests it again after the scan.
         text = text.removeprefix("optional: ")
-        words = set(re.findall(r"\w+", re.sub(_STRING, "", text)))
+        unquoted = re.sub(_STRING, "", text)
+        words = set(re.findall(r"\w+", unquoted))
         names = tuple(name for name in table.schema.names if name in words)
+        rest = re.sub(
+            r"\w+", lambda word: "" if word[0] in table.box_columns else word[0], unquoted
+        )
         if condition := _as_condition(text, names):
             pushdown &= Pushdown((condition,))
-        elif names and table.box_columns.issuperset(names):
+        elif names and table.box_columns.issuperset(names) and _PLAIN_TEST.fullmatch(rest):
             pushdown &= Pushdown(box_tests=(BoxTest(names, partial(_test_boxes, text)),))
     return pushdown
 

@@ -23,7 +23,7 @@ from camels_lake.results.provenance.record import Provenance
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import UNIT_SYSTEMS, Units
 from camels_lake.schema.halos import CATALOG_KINDS
-from camels_lake.schema.photometry import band_units, with_photometry
+from camels_lake.schema.photometry import band_units
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.zooms import CONTAMINATION, IS_TARGET
 
@@ -131,13 +131,12 @@ class SqlQuery:
     def provenance(self) -> Provenance:
         """The record of the query, and of the catalogs that it names."""
         products = {CATALOG_KINDS[kind].product for kind in self.catalogs}
-        fields = [field for fields in self._extra_fields.values() for field in fields]
-        needs = with_photometry(tuple(sorted(products)), fields)
+        needs = sorted({product for table in self.catalogs.values() for product in table.products})
         # The twin that supplies a box depends on the product that is needed.
         parts = self.listed.parts
         selections = [part.requiring((product,)) for part in parts for product in sorted(products)]
         options = {"query": self._query, "units": self._units, "missing": self._missing}
-        # The table `runs` says what is stored of every product.
+        # A run's parameters may come from the headers of these.
         read = needs if self._runs is None else (*needs, SNAPSHOT, "subfind")
         return query_provenance(selections or parts, "sql", options, read)
 
@@ -161,6 +160,8 @@ class SqlQuery:
     def _mistake(self, message: str) -> UsageError:
         """Return the error for DuckDB's message about a query, with advice on the lake's names."""
         if table := _UNKNOWN_TABLE.search(message):
+            if table[1].lower() in _TABLES:
+                return UsageError(f"Name the table {table[1]} without a schema or database.")
             return UsageError(unknown_name("table", table[1], [*_TABLES, *self._user_tables]))
         if _COMPONENT.search(self._text):
             message += "\nEach component is a column, such as GroupPos_x or SubhaloMassType_stars."

@@ -161,6 +161,8 @@ def test_pushdown_changes_no_answer(lake, query):
         lambda frame: frame.head(45).filter(pl.col("GroupMass") > 1e12),
         lambda frame: frame.filter(pl.col("GroupMass") > 1e12).head(45),
         lambda frame: frame.head(0),
+        lambda frame: frame.sort("GroupMass", "snapshot").head(3),
+        lambda frame: frame.join(frame.filter(id=50).select("run"), "run", how="semi").max(),
         lambda frame: frame.filter(pl.col("GroupMass") > 1e30),
         lambda frame: frame.filter(pl.lit(1e12) < pl.col("GroupMass"), pl.col("id") < 2.5),
         lambda frame: frame.filter(~(pl.col("Group_R_Crit200") > 0.4), pl.col("set") != "LH"),

@@ -209,3 +209,12 @@ def test_a_tag_and_the_listing_in_a_bucket(s3, url, release_root):
     cl.untag(url, "paper")
     cl.gc(url, grace=0)
     assert not any("/c." in key for key in objects(s3, url))
+
+
+def test_sql_reads_a_lake_in_a_bucket(url, release_root):
+    groups = random_halos()["Group"]
+    for run in ("CV_0", "CV_1"):
+        write_catalog(product_folder(release_root, "FOF_Subfind", run))
+    cl.ingest(release_root, url, products="subfind", progress=False)
+    found = cl.open_lake(url).sql("select sum(GroupLen) from halos where GroupMass > 1e12")
+    assert found.fetchall() == [(2 * groups["GroupLen"][groups["GroupMass"] > 100].sum(),)]
