@@ -56,7 +56,9 @@ def save_result(query: SqlQuery, path: Path, overwrite: bool) -> int:
         provenance = ""  # so it needs no file of its own
     with output_with_sidecar(path, overwrite, provenance) as draft, _plain_errors():
         copy = f"COPY _result TO {_quoted(str(draft))} ({options})"
-        [(count,)] = relation.query("_result", copy).fetchall()
+        written = relation.query("_result", copy)
+        assert written is not None
+        [(count,)] = written.fetchall()
     return int(count)
 
 

@@ -117,6 +117,6 @@ def _subset(mask: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
 
 def _narrowed(selection: Selection, chosen: np.ndarray) -> Selection:
     """Return the selection of the runs and snapshots that have a box in a mask over its grid."""
-    runs = tuple(compress(selection.runs, chosen.any(axis=1)))
-    snapshots = tuple(compress(selection.snapshots, chosen.any(axis=0)))
+    runs = tuple(compress(selection.runs, np.ravel(chosen.any(axis=1))))
+    snapshots = tuple(compress(selection.snapshots, np.ravel(chosen.any(axis=0))))
     return replace(selection, runs=runs).at_snapshots(snapshots)
