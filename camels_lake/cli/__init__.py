@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, upkeep
+from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, sql, tags, upkeep
 from camels_lake.errors import LakeError
 
 
@@ -43,10 +43,13 @@ _COMMANDS = (
     ingestion.ingest,
     ingestion.status,
     ingestion.verify,
+    tags.tag,
+    tags.log,
     upkeep.gc,
     upkeep.drop,
     upkeep.migrate,
     catalog.catalog,
+    sql.sql,
     spectra.spectra,
     maps.maps,
     maps.export,

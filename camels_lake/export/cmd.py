@@ -15,6 +15,8 @@ import xarray as xr
 from camels_lake.errors import MissingDataError, UsageError, check_flags, listing
 from camels_lake.export.files import check_output_path, report_write_errors, staging_folder
 from camels_lake.query.lake import Lake
+from camels_lake.query.provenance.files import sidecar_of
+from camels_lake.results.provenance.attributes import provenance_text
 from camels_lake.schema.maps import MAP_FIELDS, SIX_PARAMETER_LABELS, SIX_PARAMETER_SETS
 from camels_lake.schema.outputs import ListedOutputs
 from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key
@@ -22,7 +24,7 @@ from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key
 _HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau")]  # the 13 that CMD has
 _CMD_SUITE_NAMES = {suite: name for name, suite in RELEASE.cmd_suites.items()}
 # The index's other coordinates.
-_NOT_PARAMETERS = ("run", "set", "seed", "snapshot", "redshift", "base_run")
+_NOT_PARAMETERS = ("suite", "volume", "run", "set", "seed", "snapshot", "redshift", "base_run")
 
 
 def export_cmd(
@@ -41,6 +43,11 @@ def export_cmd(
     row `run` of the set's `params` text file. A `.json` file beside that names its rows and
     columns. This computes now, and reads each box once. Nothing appears in `folder` unless
     everything was computed.
+
+    Each array's provenance is in a file beside it, whose name ends in `.provenance.json`.
+
+    Each suite has its own files. CMD's names do not tell volumes apart, so a list of volumes gets a
+    subfolder for each, such as `L25n256`.
 
     Parameters
     ----------
@@ -76,13 +83,37 @@ def export_cmd(
             f"CMD's files show whole boxes along all three axes, so an export takes no "
             f"{min(refused)}. Save a region with `to_netcdf` or `camels-lake maps`."
         )
-    folder, index = Path(folder), lake.index
+    label_files: dict[Path, str] = {}
+    array_files: dict[Path, da.Array] = {}
+    provenances: dict[Path, str] = {}
+    for part in lake.split():
+        subfolder = part._selection.volume if "volume" in lake._listed.dims else ""
+        labels, arrays, texts = _files_of_suite(
+            part, Path(folder, subfolder), fields, grids, options
+        )
+        label_files |= labels
+        array_files |= arrays
+        provenances |= texts
+    _write_files(Path(folder), label_files, array_files, provenances, 3 if grids else 2, overwrite)
+    return [*array_files, *label_files]
+
+
+def _files_of_suite(
+    lake: Lake,
+    folder: Path,
+    fields: str | Sequence[str] | None,
+    grids: bool,
+    options: dict[str, Any],
+) -> tuple[dict[Path, str], dict[Path, da.Array], dict[Path, str]]:
+    """Return the labels, lazy arrays and their provenance for one suite and volume, by path."""
+    index = lake.index
     suite = index.attrs["suite"]
     if fields is None:
         fields = ["Mtot"] if is_nbody(suite) else _HYDRO_FIELDS
     cmd_suite = _cmd_suite_name(suite)
     label_files: dict[Path, str] = {}
     array_files: dict[Path, da.Array] = {}
+    provenances: dict[Path, str] = {}
     selection = lake._selection
     if selection.output_choices:  # Each set is exported at the outputs that z= gave for them all.
         lake = Lake(selection.at_snapshots(selection.snapshots), lake._cache)
@@ -98,8 +129,8 @@ def export_cmd(
             _check_none_mislabelled(folder, cmd_suite, set_name, arrays)
         label_files |= labels
         array_files |= arrays
-    _write_files(folder, label_files, array_files, 3 if grids else 2, overwrite)
-    return [*array_files, *label_files]
+        provenances |= dict.fromkeys(map(sidecar_of, arrays), provenance_text(result) + "\n")
+    return label_files, array_files, provenances
 
 
 def _cmd_suite_name(suite: str) -> str:
@@ -228,10 +259,11 @@ def _write_files(
     folder: Path,
     texts: dict[Path, str],
     arrays: dict[Path, da.Array],
+    provenances: dict[Path, str],
     item_dims: int,
     overwrite: bool,
 ) -> None:
-    """Compute `arrays`, and put them and the label `texts` into `folder` only if all succeed.
+    """Compute `arrays`, and only then put them in `folder` with their labels and provenance.
 
     `item_dims` is the number of dimensions of one map or grid. Each dictionary is by the file's
     final path. Without `overwrite`, an existing array or a label file with other contents raises a
@@ -245,15 +277,18 @@ def _write_files(
 
     check_paths()
     with staging_folder(folder, sum(int(array.nbytes) for array in arrays.values())) as staging:
-        for path, text in texts.items():
-            (staging / path.name).write_text(text)
-        _store_as_npy({staging / path.name: array for path, array in arrays.items()}, item_dims)
+        paths = enumerate([*texts, *provenances, *arrays])
+        drafts = {path: staging / f"{n}-{path.name}" for n, path in paths}
+        for path, text in (texts | provenances).items():
+            drafts[path].write_text(text, encoding="utf-8")
+        _store_as_npy({drafts[path]: array for path, array in arrays.items()}, item_dims)
         check_paths()  # another export may have finished in the meantime
         # In this order, even a crash leaves no array beside the wrong labels.
         for path in arrays:
             path.unlink(missing_ok=True)
-        for path in [*texts, *arrays]:
-            (staging / path.name).replace(path)
+        for path, draft in drafts.items():
+            path.parent.mkdir(exist_ok=True)
+            draft.replace(path)
 
 
 def _store_as_npy(arrays: dict[Path, da.Array], item_dims: int) -> None:

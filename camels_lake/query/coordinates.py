@@ -7,6 +7,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from camels_lake.query.selections.selection import Selection
+from camels_lake.runtime.text_encoding import text_encoding
 from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.schema.suites import RELEASE, base_run, hydro_name, known_parameters
 from camels_lake.store.stored_products import redshift_of
@@ -23,12 +24,9 @@ _ZOOM_COLUMNS = {
 def label_variable(
     dims: str | tuple[str, ...], values: ArrayLike, attrs: dict[str, Any] | None = None
 ) -> xr.Variable:
-    """Return a coordinate variable whose values, if they are text, can be both plotted and saved.
-
-    Plotting needs text of fixed width, whereas saving needs it encoded with variable width.
-    """
+    """Return a coordinate variable whose values, if they are text, can be plotted and saved."""
     values = np.asarray(values)
-    return xr.Variable(dims, values, attrs, {"dtype": object} if values.dtype.kind == "U" else None)
+    return xr.Variable(dims, values, attrs, text_encoding() if values.dtype.kind == "U" else None)
 
 
 def known_scale_factors(selection: Selection) -> np.ndarray:
@@ -44,13 +42,18 @@ def known_scale_factors(selection: Selection) -> np.ndarray:
     return np.where(takes_twin, selection.twin_grid.a, a) if takes_twin.any() else a
 
 
+def suite_coordinates(selection: Selection) -> dict[str, xr.Variable]:
+    """Return the scalar coordinates `suite` and `volume`. Twins get those of their hydro runs."""
+    return {name: label_variable((), getattr(selection, name)) for name in ("suite", "volume")}
+
+
 def box_coordinates(selection: Selection, *, parameters: bool = True) -> dict[str, xr.Variable]:
     """Return the coordinates over run and snapshot that every result carries.
 
-    These are `run`, `snapshot`, `set`, `redshift` and, optionally, the runs' `parameters`. A box
-    that has no redshift of its own gets its N-body twin's, or else NaN.
+    These are `suite`, `volume`, `run`, `snapshot`, `set`, `redshift` and, optionally, the runs'
+    `parameters`. A box that has no redshift of its own gets its N-body twin's, or else NaN.
     """
-    coords = {
+    coords = suite_coordinates(selection) | {
         "run": label_variable("run", [run.name for run in selection.runs]),
         "snapshot": xr.Variable("snapshot", np.array(selection.snapshots)),
         "set": label_variable("run", [run.set for run in selection.runs]),
@@ -83,7 +86,10 @@ def _zoom_coordinates(selection: Selection) -> dict[str, xr.Variable]:
 
 
 def suite_of_result(result: xr.DataArray | xr.Dataset) -> str:
-    """Return the suite whose parameters label a result, or "" if nothing tells."""
+    """Return the suite whose parameters label a result, or "" unless it has just one."""
+    if (suite := result.coords.get("suite")) is not None and suite.dtype.kind in "UO":
+        names = set(np.ravel(suite).tolist())
+        return hydro_name(names.pop()) if len(names) == 1 else ""
     stated = (holder.attrs.get("suite") for holder in (*result.coords.values(), result))
     return str(next(filter(None, stated), ""))
 

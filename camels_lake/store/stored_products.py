@@ -30,6 +30,9 @@ UNCOUNTED = -1  # in `StoredProduct.wind`, if no field of the stars was ingested
 
 _ZEROS = (0,) * len(PARTICLE_TYPES)
 
+RunKey = tuple[str, str, str]  # suite, volume and name
+ProductKey = tuple[RunKey, str, int]  # run, product and snapshot number
+
 
 class Run(msgspec.Struct, frozen=True):
     """One simulation's names, and its parameters from each source that states them."""
@@ -140,6 +143,13 @@ class StoredProduct(msgspec.Struct, frozen=True):
     transient: bool = False  # fetched only on demand, so that a size limit may drop it
     # For a snapshot that is not transient, the part of `bytes` that was fetched into it on demand.
     added_bytes: int = 0
+    # Stays the same for as long as the values do, whichever fields are stored. Format 1 has none.
+    content_id: str = ""
+
+    @property
+    def content(self) -> str:
+        """The content ID or, for a product that has none, the ID of its data folder."""
+        return self.content_id or self.folder_id
 
     @property
     def freeable_bytes(self) -> int:
@@ -185,9 +195,10 @@ PRODUCT_ROW = np.dtype(
         ("dropped", "?"),
         ("transient", "?"),
         ("added_bytes", "<i8"),
+        ("content_id", "S12"),
     ]
 )
-FORMAT_1_ROW = np.dtype(PRODUCT_ROW.descr[:-1])
+FORMAT_1_ROW = np.dtype(PRODUCT_ROW.descr[:-2])
 
 
 def products_to_rows(products: Iterable[StoredProduct]) -> np.ndarray:
@@ -214,6 +225,7 @@ class RunContents:
 
     run: Run
     rows: dict[str, np.ndarray]  # by product: PRODUCT_ROW, sorted by snapshot
+    fixed_at: int | None = None  # the commit number, if the lake was opened at a fixed state
 
     def stored_product(self, product: str, snapshot: int) -> StoredProduct | None:
         """Return the product stored at an output, or None. Whole-run products match any output."""
@@ -224,10 +236,10 @@ class RunContents:
         index = numbers.searchsorted(number)
         if index == len(rows) or numbers[index] != number:
             return None
-        row = rows[index].item()
+        *row, content_id = rows[index].item()
         _, folder_id, signature, *scalars, counts, mass, squared, dropped, transient, added = row
         by_type = tuple(counts.tolist()), tuple(mass.tolist()), tuple(squared.tolist())
-        rest: list = [*scalars, *by_type, dropped, transient, added]
+        rest: list = [*scalars, *by_type, dropped, transient, added, content_id.decode()]
         return StoredProduct(number, folder_id.decode(), signature.decode(), *rest)
 
     def stored_products(self, product: str) -> dict[int, StoredProduct]:
@@ -251,7 +263,9 @@ class RunContents:
         This gives a shared N-body twin the parameters of one of the hydro runs that share it.
         """
         row = self.run.table_row | run.table_row
-        return RunContents(msgspec.structs.replace(self.run, table_row=row), self.rows)
+        return RunContents(
+            msgspec.structs.replace(self.run, table_row=row), self.rows, self.fixed_at
+        )
 
     def restricted_to(self, *snapshots: int) -> "RunContents":
         """Return only what boxes at these outputs can read, which is less to send to a worker.
@@ -268,7 +282,7 @@ class RunContents:
             for product, rows in self.rows.items()
             if product not in unrestricted and product not in WHOLE_RUN_PRODUCTS
         }
-        return RunContents(self.run, self.rows | restricted)
+        return RunContents(self.run, self.rows | restricted, self.fixed_at)
 
 
 def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
@@ -284,11 +298,17 @@ def species_counts(rows: ArrayLike, wind: ArrayLike) -> dict[str, np.ndarray]:
     return counts | {"stars": counts["stars"] - wind, "wind": np.asarray(wind)}
 
 
+def product_name(product: str, snapshot: int) -> str:
+    """Return a stored product's name in paths, such as "snapshot_090" or "sublink"."""
+    return product if snapshot == WHOLE_RUN else f"{product}_{snapshot:03d}"
+
+
 def data_folder_path(run: Run, snapshot: int, folder_id: str, product: str = SNAPSHOT) -> str:
     """Return the path, within the lake, of the data folder of one version of a stored product."""
-    name = product if snapshot == WHOLE_RUN else f"{product}_{snapshot:03d}"
     root = "results" if product == KEPT_RESULTS else "data"
-    return f"{root}/{run.suite}/{run.volume}/{run.name}/{name}-{folder_id}"
+    return (
+        f"{root}/{run.suite}/{run.volume}/{run.name}/{product_name(product, snapshot)}-{folder_id}"
+    )
 
 
 def data_folder_of(key: str) -> str:

@@ -15,6 +15,7 @@ from camels_lake.box.box import Box, BoxList
 from camels_lake.box.tracing import reader_of
 from camels_lake.errors import UsageError, check_choice, check_option, check_units
 from camels_lake.kernels.backends import backend_of
+from camels_lake.results.provenance.options import HIDDEN, is_secret, public_text
 from camels_lake.results.result import Result
 from camels_lake.runtime.devices import Device, resolve_device
 from camels_lake.runtime.memory import memory
@@ -43,6 +44,9 @@ class SelectionContext(NamedTuple):
     has: Callable[[str], bool]  # returns whether any of the boxes has a product
     # Returns the boxes that have some products, by run name and snapshot. None outside a sweep.
     boxes: Callable[[tuple[str, ...]], dict[tuple[str, int], Box]] | None = None
+    # The suite and volume of the boxes, and of all those of the query, which may have several.
+    source: tuple[str, str] | None = None
+    sources: tuple[tuple[str, str], ...] = ()
 
 
 def checked_needs(needs: str | Iterable[str]) -> tuple[str, ...]:
@@ -117,7 +121,8 @@ class Statistic:
                 f"selection, use lake.apply({'cl.stats.' * self.is_built_in}{self.id}, ...)."
             )
         options = self.complete_options(*arguments, **options)
-        return self.bind(options, SelectionContext(box.has)).compute_labelled(box)
+        context = SelectionContext(box.has, source=reader_of(box).run.key[:2])
+        return self.bind(options, context).compute_labelled(box)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -274,9 +279,26 @@ class BoundStatistic:
         return with_photometry(needs, re.findall(r"\w+", texts))
 
     @property
+    def optional_products(self) -> tuple[str, ...]:
+        """The products that a built-in reads if a box has them, besides those that it needs."""
+        hook = self._hook("optional_products")
+        return hook() if hook else ()
+
+    @property
+    def may_read_twin(self) -> bool:
+        """Whether the statistic may read `Box.nbody`: a user's may, and a built-in says so."""
+        hook = self._hook("reads_twin")
+        return not self.statistic.is_built_in or bool(hook and hook())
+
+    @property
     def declares_inputs(self) -> bool:
         """Whether the statistic can list the fields that it reads without reading them."""
         return self._hook("inputs") is not None
+
+    @property
+    def settles(self) -> bool:
+        """Whether the statistic's options may depend on which boxes are selected."""
+        return self._hook("settle") is not None
 
     @property
     def has_labels(self) -> bool:
@@ -370,7 +392,10 @@ class BoundStatistic:
     def attrs(self) -> dict[str, Any]:
         """Attributes that say how a result was made, of types that netCDF and Zarr can store."""
         statistic = self.statistic
-        options = ", ".join(f"{name}={value!r:.200}" for name, value in self.options.items())
+        options = ", ".join(
+            f"{name}={HIDDEN if is_secret(name) else public_text(f'{value!r:.2000}'):.200}"
+            for name, value in self.options.items()
+        )
         attrs = {"device": self.options["device"]} if statistic.on_gpu else {}
         attrs |= {"long_name": statistic.id, "recipe": f"{statistic.id}({options})"}
         if statistic.version is not None:
