@@ -8,8 +8,10 @@ import xarray as xr
 
 from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.export.files import XARRAY_SUFFIXES, atomic_output, check_output_path, save_xarray
+from camels_lake.query.provenance.files import TEXT_HEADER
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.suite_parts import split_suites, suite_and_volume
+from camels_lake.results.provenance.attributes import provenance_text
 from camels_lake.schema.products import SPECTRUM_LETTERS
 
 # A path with one of these endings asks for a format that is not written, rather than for a folder.
@@ -63,6 +65,8 @@ def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
             "Under the release's file names, these would pass for real-space spectra of one "
             "species' mass, measured as the release's were. Save as .nc or .zarr, or one as .txt."
         )
+    provenance = provenance_text(power)
+    header = provenance and TEXT_HEADER + provenance
     if "species" not in power.coords:
         power = power.assign_coords(species=power.attrs["species"])
     parts = [_over_text_dims(part) for part in split_suites(power)]
@@ -83,7 +87,8 @@ def _save_text(power: xr.DataArray, path: Path, overwrite: bool) -> None:
         raise MissingDataError("The selection has no such particles, so there is no text to save.")
     for target, row in spectra.items():
         with atomic_output(target, overwrite) as draft:
-            np.savetxt(draft, np.column_stack([power.k, row]), delimiter="\t")
+            columns = np.column_stack([power.k, row])
+            np.savetxt(draft, columns, delimiter="\t", header=header, encoding="utf-8")
 
 
 def _over_text_dims(power: xr.DataArray) -> xr.DataArray:
