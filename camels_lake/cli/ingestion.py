@@ -109,8 +109,8 @@ def status(lake: str, **options: Any) -> None:
     log, steps = open_state(open_storage(lake), options["at"]), pop_selections(options)
     pairs = suites_and_volumes(log.runs, options["suite"], options["volume"])
     # Unlike a query, this needs no name. One that the lake lacks gives an error that lists its own.
-    every = [list(dict.fromkeys(names)) for names in zip(*pairs, strict=True)] or [None, None]
-    SelectionList.everything(log, options["suite"] or every[0], options["volume"] or every[1])
+    suites, volumes = ([*dict.fromkeys(pair[axis] for pair in pairs)] or None for axis in (0, 1))
+    SelectionList.everything(log, options["suite"] or suites, options["volume"] or volumes)
     tables, errors = [], []
     for suite, volume in pairs:
         try:

@@ -29,6 +29,14 @@ def label_variable(
     return xr.Variable(dims, values, attrs, text_encoding() if values.dtype.kind == "U" else None)
 
 
+def labels_match(one: np.ndarray, other: np.ndarray) -> bool:
+    """Return whether two coordinates are equal, allowing for rounding errors in floats."""
+    if np.array_equal(one, other):  # the usual case, and ten times as quick to find
+        return True
+    are_floats = one.dtype.kind == other.dtype.kind == "f"
+    return are_floats and np.allclose(one, other, rtol=1e-9, atol=0, equal_nan=True)
+
+
 def known_scale_factors(selection: Selection) -> np.ndarray:
     """Return each box's scale factor in the lake, or else its N-body twin's, or else NaN.
 

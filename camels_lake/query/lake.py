@@ -329,7 +329,7 @@ class Lake:
         >>> lake.sel(set="1P", Omega0=slice(0.4, 0.6)).index.run.values.tolist()
         ['1P_p1_2']
         """
-        names = {"suite": suite, "volume": volume, "set": set, "run": run}
+        names: dict[str, Any] = {"suite": suite, "volume": volume, "set": set, "run": run}
         return Lake(self._listed.narrow(**names, snapshot=snapshot, z=z, **parameters), self._cache)
 
     def split(self) -> list["Lake"]:

@@ -15,9 +15,9 @@ from camels_lake.learn.sets.base import Arrays, TrainingSet
 from camels_lake.learn.sets.labels import DEFAULT_LABELS, Labels, ParameterRows, feedback_labels
 from camels_lake.learn.sets.split import Split, check_no_leakage
 from camels_lake.query.coordinates import GRID_DIMS
+from camels_lake.query.gaps import apply_missing
 from camels_lake.query.lake import Lake
 from camels_lake.query.provenance.recording import query_provenance
-from camels_lake.query.selections.gaps import apply_missing
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.results.provenance.record import ATTRIBUTE
 from camels_lake.schema.suites import base_run, hydro_name, released_seed

@@ -18,8 +18,8 @@ from dask.task_spec import DataNode, Task, TaskRef
 from dask.tokenize import tokenize
 
 from camels_lake.execution.task_descriptions import DescribedCall
+from camels_lake.query.failed_blocks import FailedBlock
 from camels_lake.query.library_internals import BlockKey, LazyLayer, removable_layer
-from camels_lake.query.sweeps.failed_blocks import FailedBlock
 
 Index = tuple[slice | None, ...]
 
@@ -148,7 +148,7 @@ class _Source(NamedTuple):
 
 def _lazy_block(name: str, layer: Any, numbers: tuple[int, ...]) -> Any:
     """Return the task of a part's block from its `layer`, or without one a reference to it."""
-    key = (name, *numbers)
+    key: BlockKey = (name, *numbers)
     if layer is None:
         return TaskRef(key)
     return layer.task(key) if isinstance(layer, LazyLayer) else layer[key]
@@ -179,7 +179,8 @@ def _chunk_task(
     sources: list[_Source], chunks: tuple[tuple[int, ...], ...], gap: np.ndarray, key: BlockKey
 ) -> Task:
     """Return the task of one chunk of the whole, which includes the tasks of its parts' blocks."""
-    numbers, blocks, pieces = key[1:], [], []
+    numbers, pieces = key[1:], []
+    blocks: list[Any] = []
     for source in sources:
         seen: dict[tuple[int, ...], int] = {}
         along_axes = [axis.get(n, ()) for axis, n in zip(source.spans, numbers, strict=True)]

@@ -8,9 +8,9 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
+from camels_lake.query.coordinates import labels_match
 from camels_lake.query.joining.attributes import joined_attrs
 from camels_lake.query.joining.placement import Part, Stretch, has_gaps, placed
-from camels_lake.query.sweeps.result_schema import labels_match
 
 Result = xr.DataArray | xr.Dataset
 Gap = Callable[[np.dtype], np.ndarray]  # gives the value that fills gaps in values of some type

@@ -24,10 +24,10 @@ from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import row_slices
 from camels_lake.query.coordinates import label_variable, row_labels, suite_coordinates
 from camels_lake.query.fetching.eager import fetch_together
+from camels_lake.query.gaps import apply_missing_to_list, check_runs
 from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
 from camels_lake.query.provenance.recording import query_provenance, with_unread_parts
-from camels_lake.query.selections.gaps import apply_missing_to_list, check_runs
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.result_schema import cast_safely

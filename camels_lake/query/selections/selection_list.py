@@ -158,7 +158,7 @@ class SelectionList:
         run: NameChoice = None,
         snapshot: NumberChoice = None,
         z: NumberChoice = None,
-        **ranges: NumberChoice,
+        **ranges: Any,
     ) -> "SelectionList":
         """Return the part of the list that the keywords of `Lake.sel` choose.
 
@@ -166,11 +166,11 @@ class SelectionList:
         """
         selector = Selector(suite, volume, set, run, snapshot, z)
         narrowed = self._with_suites_and_volumes(selector)
-        outputs = {"snapshot": selector.snapshot, "z": selector.z}
+        outputs: dict[str, Any] = {"snapshot": selector.snapshot, "z": selector.z}
         if selector.names_redshifts:
             narrowed = replace(narrowed, by_redshift=True)
         if not narrowed.dims:
-            names = {"set": selector.set, "run": selector.run}
+            names: dict[str, Any] = {"set": selector.set, "run": selector.run}
             return narrowed.with_parts([narrowed.parts[0].narrow(**names, **outputs, **ranges)])
         if set is not None or run is not None:
             narrowed = narrowed._with_runs(Selector(set=selector.set, run=selector.run))

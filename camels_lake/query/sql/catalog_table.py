@@ -12,8 +12,8 @@ import pyarrow as pa
 from camels_lake.box.box import Box
 from camels_lake.errors import MissingDataError
 from camels_lake.query.fetching.eager import fetch_together
+from camels_lake.query.gaps import apply_missing_to_list
 from camels_lake.query.products.catalogs import NO_SUCH_COLUMN
-from camels_lake.query.selections.gaps import apply_missing_to_list
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sql.batches import TEXT, arrow_type, read_batches
 from camels_lake.query.sql.columns import Column, extra_columns, own_columns

@@ -11,8 +11,8 @@ from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.reader import BoxReader
 from camels_lake.query.coordinates import known_scale_factors
 from camels_lake.query.fetching.eager import fetch_together
+from camels_lake.query.gaps import apply_missing_to_list
 from camels_lake.query.products.catalogs import box_readers, catalog_lengths
-from camels_lake.query.selections.gaps import apply_missing_to_list
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sql.runs import run_labels, run_parameters

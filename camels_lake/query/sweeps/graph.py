@@ -19,11 +19,11 @@ from camels_lake.box.tracing import reader_of
 from camels_lake.errors import LakeError
 from camels_lake.execution.active import active_client
 from camels_lake.query.chunks import row_slices
+from camels_lake.query.failed_blocks import failure_check
 from camels_lake.query.fetching.plan import Inputs, checked_boxes
 from camels_lake.query.library_internals import BlockKey, LazyLayer, Preparation
 from camels_lake.query.selections.boxes import GAP, BoxLookup
 from camels_lake.query.sweeps.examples import example_indices
-from camels_lake.query.sweeps.failed_blocks import failure_check
 from camels_lake.query.sweeps.result_schema import ResultSchema
 from camels_lake.query.sweeps.task_factory import Axes, SweepTaskFactory, boxes_of_tasks
 from camels_lake.query.sweeps.tokens import schema_token

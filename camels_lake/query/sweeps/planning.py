@@ -13,8 +13,8 @@ from camels_lake.box.reader import Dependencies
 from camels_lake.box.tracing import fetched_inputs, products_found
 from camels_lake.errors import check_choice
 from camels_lake.query.fetching.plan import Inputs
+from camels_lake.query.gaps import apply_missing, apply_missing_to_list, check_runs
 from camels_lake.query.selections.boxes import GAP, boxes_of
-from camels_lake.query.selections.gaps import apply_missing, apply_missing_to_list, check_runs
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.arguments import SweepSettings

@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from camels_lake.errors import UsageError, listing
+from camels_lake.query.coordinates import labels_match
 from camels_lake.results.result import Result, ResultVariable
 from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.products import ROW
@@ -174,14 +175,6 @@ def _unpickle_schema(
 def _has_named_dims(dims: tuple[str, ...]) -> bool:
     """Return whether any dimension has a real name, not an automatic one such as `dim_0`."""
     return not all(re.fullmatch(r"(.*_)?dim_\d+", dim) for dim in dims)
-
-
-def labels_match(one: np.ndarray, other: np.ndarray) -> bool:
-    """Return whether two coordinates are equal, allowing for rounding errors in floats."""
-    if np.array_equal(one, other):  # the usual case, and ten times as quick to find
-        return True
-    are_floats = one.dtype.kind == other.dtype.kind == "f"
-    return are_floats and np.allclose(one, other, rtol=1e-9, atol=0, equal_nan=True)
 
 
 def cast_safely(values: np.ndarray, dtype: np.dtype, label: str) -> np.ndarray:

@@ -29,7 +29,6 @@ from camels_lake.query.fetching.eager import fetch_together
 from camels_lake.query.fetching.plan import on_preview
 from camels_lake.query.fetching.redshifts import lazy_redshifts
 from camels_lake.query.joining.arrays import join_arrays
-from camels_lake.query.joining.schemas import check_schemas
 from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
 from camels_lake.query.provenance.recording import sweep_provenance, with_unread_parts
@@ -38,6 +37,7 @@ from camels_lake.query.selections.selection import provenance
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.arguments import SweepSettings
 from camels_lake.query.sweeps.graph import SweepGraph
+from camels_lake.query.sweeps.list_schemas import check_schemas
 from camels_lake.query.sweeps.planning import SweepPlan, plan_sweeps
 from camels_lake.query.sweeps.result_schema import ResultSchema
 from camels_lake.query.sweeps.tokens import sweep_token

@@ -15,8 +15,8 @@ from camels_lake.errors import DamagedLakeError, ResourceError, UsageError
 from camels_lake.execution.active import active_worker
 from camels_lake.execution.task_reports import TaskReporter
 from camels_lake.execution.tasks import portable_exception, prepare_process, warn_user
+from camels_lake.query.failed_blocks import FailedBlock
 from camels_lake.query.sweeps.examples import first_success
-from camels_lake.query.sweeps.failed_blocks import FailedBlock
 from camels_lake.query.sweeps.result_schema import ResultSchema, cast_safely
 from camels_lake.results.evaluate import evaluate, evaluate_together, recompute
 from camels_lake.results.result import Result

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 
@@ -104,7 +104,7 @@ def _without_gaps(listed: SelectionList, runs: tuple[str, ...]) -> SelectionList
     volumes = tuple(v for v in listed.volumes if any(p.volume == v for p in listed.parts))
     listed = replace(listed, suites=suites, volumes=volumes)
     lacking = {run for absent in _absent_runs(listed, runs).values() for run in absent}
-    columns = [part.grid.present.any(axis=0) for part in listed.parts]
+    columns: list[Any] = [part.grid.present.any(axis=0) for part in listed.parts]
     outputs = [
         p.grid.snapshots[kept].tolist() for p, kept in zip(listed.parts, columns, strict=True)
     ]
@@ -112,7 +112,7 @@ def _without_gaps(listed: SelectionList, runs: tuple[str, ...]) -> SelectionList
     for part, kept, own in zip(listed.parts, columns, outputs, strict=True):
         if listed.by_redshift:  # each part has its own number for each redshift
             kept = np.any([c for c in columns if len(c) == len(kept)], axis=0)
-        is_whole = part.grid.present[:, kept].all(axis=1)
+        is_whole = np.ravel(part.grid.present[:, kept].all(axis=1))
         is_whole &= listed.by_redshift or set(own) == every_output
         lacking.update(run.name for run, ok in zip(part.runs, is_whole, strict=True) if not ok)
     parts = [

@@ -1,6 +1,6 @@
 """Checking that the results of several suites or volumes can be joined, before computing them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import xarray as xr
 
@@ -16,7 +16,7 @@ def check_schemas(dims: Sequence[str], parts: Sequence[tuple[Selection, ResultSc
 
     They must not use those names themselves, and must all be arrays, or tables with the same bins.
     """
-    members = []
+    members: list[Member] = []
     for selection, schema in parts if dims else ():
         variables = schema.example.variables
         names = {*variables, *(dim for variable in variables.values() for dim in variable.dims)}
@@ -28,9 +28,9 @@ def check_schemas(dims: Sequence[str], parts: Sequence[tuple[Selection, ResultSc
         name = " ".join(getattr(selection, dim) for dim in dims)
         if schema.is_table != parts[0][1].is_table:
             raise UsageError(f"The results of {members[0].name} and {name} are not both tables.")
-        shared = {
+        shared: dict[Hashable, xr.Variable] = {
             key: xr.Variable(variables[key].dims, variables[key].values) for key in schema.shared
         }
-        members.append(Member(name, {**shared}, [], {}, {}))
+        members.append(Member(name, shared, [], {}, {}))
     if parts[0][1].is_table:
         joined_components(members)
