@@ -32,7 +32,7 @@ _ZARR_BACKEND = "xarray.backends.zarr"
 class _TextType:
     """The `dtype` of the encoding: "S1" for netCDF, and `object` while xarray writes Zarr."""
 
-    dtype = TEXT  # which is what `np.dtype` makes of this object
+    dtype = np.dtype(object)  # which is what `np.dtype` makes of this object
 
     def __repr__(self) -> str:
         return "<characters in netCDF, strings in Zarr>"

@@ -14,12 +14,14 @@ from camels_lake.ensemble.row_groups import REDUCERS
 from camels_lake.export.spectra import save_spectra
 from camels_lake.export.tables import to_csv
 from camels_lake.query.provenance.files import read_provenance
+from camels_lake.schema.suites import known_parameters
 from tests.helpers.index_only_lakes import write_index
 from tests.helpers.results import assert_identical
 
 ZARR = {"consolidated": False}
 SHORT, LONG = ["CV_1"], ["CV_10", "1P_p1_n2"]
 SLASHED = {"T/|U|": "T_over_|U|", "Vmax\\@Mpeak": "Vmax@Mpeak"}
+QUICK = "spectra", "catalog"
 # xarray says so when it widens an array of characters.
 WIDENED = "ignore:String dimension naming mismatch"
 
@@ -83,6 +85,11 @@ def today(root):
     return cl.open_lake(root).sel(snapshot=90)
 
 
+def with_few_labels(result):
+    """Return a result with one parameter, since each takes as long to save as any variable."""
+    return result.drop_vars(known_parameters("IllustrisTNG").keys() - {"sigma8"}, errors="ignore")
+
+
 def loaded(path, like):
     """Return a saved result in memory, as the type of `like`."""
     load = xr.load_dataarray if isinstance(like, xr.DataArray) else xr.load_dataset
@@ -100,11 +107,14 @@ def assert_joins(path, first, second, dim):
 
 
 @pytest.mark.filterwarnings(WIDENED)
-@pytest.mark.parametrize("kind", QUERIES)
+@pytest.mark.parametrize(
+    "kind",
+    [kind if kind in QUICK else pytest.param(kind, marks=pytest.mark.slow) for kind in QUERIES],
+)
 def test_each_kind_of_result(today, root, tmp_path, kind):
     query, dim = QUERIES[kind]
     dim, files = dim or "particle", [tmp_path / name for name in ("first.nc", "second.nc")]
-    first, second = (query(today.sel(run=runs)) for runs in (SHORT, LONG))
+    first, second = (with_few_labels(query(today.sel(run=runs))) for runs in (SHORT, LONG))
     xr.testing.assert_identical(pickle.loads(pickle.dumps(second)).compute(), second.compute())
 
     store = tmp_path / "all.zarr"
@@ -128,7 +138,9 @@ def test_each_kind_of_result(today, root, tmp_path, kind):
 
 
 def test_appending_snapshots(root, tmp_path):
-    first, second = (spectra(cl.open_lake(root).sel(snapshot=[n])) for n in (60, 90))
+    first, second = (
+        with_few_labels(spectra(cl.open_lake(root).sel(snapshot=[n]))) for n in (60, 90)
+    )
     first.to_zarr(tmp_path / "all.zarr", **ZARR)
     second.to_zarr(tmp_path / "all.zarr", append_dim="snapshot", **ZARR)
     assert_joins(tmp_path / "all.zarr", first, second, "snapshot")
@@ -139,7 +151,9 @@ def test_appending_batches_of_other_sizes(tmp_path):
     write_index(tmp_path / "lake", "Mine", "L25n20", {name: {0: {}} for name in names})
     number = cl.statistic(lambda box: float(box.run[3:]), brief=True, template=lambda box: 0.0)
     lake = cl.open_lake(tmp_path / "lake")
-    first, second = (lake.sel(run=runs).apply(number) for runs in (names[:9], names[9:]))
+    first, second = (
+        with_few_labels(lake.sel(run=runs).apply(number)) for runs in (names[:9], names[9:])
+    )
     assert (first.chunks[0][0], second.chunks[0][0]) == (2, 4)
     first.to_zarr(tmp_path / "all.zarr", **ZARR)
     second.to_zarr(tmp_path / "all.zarr", append_dim="run", **ZARR)
@@ -190,6 +204,7 @@ def test_the_saved_result_of_sql_has_provenance(root, tmp_path, suffix):
     assert cl.is_current(path, root)
 
 
+@pytest.mark.slow
 def test_other_exports_have_provenance(today, root, tmp_path):
     one = today.sel(run="CV_1")
     table, power = one.catalog("halos", "GroupMass"), one.power_spectrum(mesh=4)

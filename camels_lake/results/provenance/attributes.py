@@ -34,7 +34,6 @@ T = TypeVar("T")
 R = TypeVar("R", xr.DataArray, xr.Dataset)
 
 _LABELS = "suite", "volume", "run", "snapshot"
-_DIMS_OF_OBJECTS = *_LABELS, ROW, "particle"  # which grow only if results are joined
 
 
 def describe(
@@ -198,7 +197,7 @@ def _has_sizes(record: Provenance, result: xr.DataArray | pd.DataFrame) -> bool:
     sizes = {ROW: len(result)} if isinstance(result, pd.DataFrame) else result.sizes
     for dim, size in sizes.items():
         if dim in record.sizes:
-            if dim in _DIMS_OF_OBJECTS and size > record.sizes[str(dim)]:
+            if size > record.sizes[str(dim)]:
                 return False
         elif dim in _LABELS:  # as after groupby("run")
             if size > len(_recorded_labels(record, str(dim))):

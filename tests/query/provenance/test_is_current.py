@@ -136,6 +136,7 @@ def test_a_repair_from_files_that_changed_unseen_outdates(project, results):
     assert project.outdated(results) == {"power", "gas", "own"}
 
 
+@pytest.mark.slow
 def test_another_lake_counts_only_if_it_has_the_same_data(tmp_path, original, results):
     same, other = Project(tmp_path / "same"), Project(tmp_path / "other", first_seed=5)
     for project in (same, other):
@@ -158,6 +159,7 @@ def test_a_filled_gap_outdates(project):
     assert not cl.is_current(power, project.lake)
 
 
+@pytest.mark.slow
 def test_results_of_boxes_that_are_fetched_later(tmp_path):
     project = Project(tmp_path)
     opening = {"source": project.source, "max_size": 1}
@@ -257,6 +259,7 @@ def test_an_earlier_state_is_checked_as_it_was(project, results):
     assert not project.outdated(results, cl.open_lake(project.lake, at=commit))
 
 
+@pytest.mark.slow
 def test_a_list_of_suites_depends_on_each(project):
     project.write("CV_5", 3, "SIMBA")
     project.ingest()
@@ -276,6 +279,7 @@ def test_a_list_of_suites_depends_on_each(project):
     assert project.outdated(results) == set(results)
 
 
+@pytest.mark.slow
 def test_trees_depend_on_the_catalogs_of_all_outputs(tmp_path):
     source, path, products = tmp_path / "in", tmp_path / "lake", ["subfind", "sublink"]
     options = {"particles": 8, "pieces": 1, "twins": False}

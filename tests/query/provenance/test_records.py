@@ -98,7 +98,7 @@ def test_the_attribute_stays_small(tmp_path):
 @pytest.mark.parametrize(
     ("name", "options"),
     [(name, OPTIONS.get(name, {})) for name in BUILT_IN]
-    + [("power_spectrum", {"species": "gas", "weight": "Group_M_Crit200", "mesh": 4})],
+    + [("maps", {"fields": "GroupID", "species": "gas", "weight": "Masses", "pixels": 4})],
 )
 def test_a_built_in_records_every_product_that_it_reads(every_product, name, options):
     statistic = getattr(cl.stats, name)
