@@ -26,12 +26,12 @@ from .ingestion.ingest import ingest as ingest
 from .ingestion.verify_source import verify as verify
 from .jobs.run import run_job as run_job
 from .query.is_current import is_current as is_current
+from .query.kept_results import kept_results as kept_results
 from .query.lake import Lake as Lake
 from .query.lake import open_lake as open_lake
 from .results.statistics.decorator import statistic as statistic
 from .upkeep.drop import drop_particles as drop_particles
 from .upkeep.gc import gc as gc
-from .upkeep.kept_results import kept_results as kept_results
 from .upkeep.migrate import migrate as migrate
 from .upkeep.tagging import tag as tag
 from .upkeep.tagging import tags as tags

@@ -11,6 +11,8 @@ import xarray as xr
 
 from camels_lake.export.files import atomic_output, check_output_path, save_figure, save_xarray
 from camels_lake.learn.sets.base import TrainingSet, run_keys
+from camels_lake.results.provenance.attributes import describe, with_provenance
+from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
 
 REPORT_FILES = "scores.csv", "predictions.nc", "predictions.png"
 _LONG_NAMES = {
@@ -57,7 +59,9 @@ def predictions_dataset(data: TrainingSet, posterior: np.ndarray) -> xr.Dataset:
         "logarithmic": ("parameter", [label.log for label in labels]),
         "prior_mean": ("parameter", unscale(labels.prior_mean)),
     }
-    return xr.Dataset(variables, coordinates)
+    # A set that was made like the training set has that among its own terms.
+    record = describe("predictions", {}, terms=[Provenance.parse(data.source.get(ATTRIBUTE))])
+    return with_provenance(xr.Dataset(variables, coordinates), record)
 
 
 def score_predictions(predictions: xr.Dataset) -> pd.DataFrame:

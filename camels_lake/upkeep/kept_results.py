@@ -1,88 +1,20 @@
-"""`kept_results`: reading a box's stored results without the query that made them."""
+"""Reading a box's stored results without the query that made them."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from camels_lake.box.reader import FORMAT_1_PARAMETERS
-from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import DamagedLakeError, UsageError
 from camels_lake.results.caching.cache import Cache, CachedEntry
 from camels_lake.results.caching.layout import FORMAT_1
 from camels_lake.results.dependencies import BoxKey, InputFinder, irreplaceable_boxes
 from camels_lake.results.entries import ResultEntry, box_name
 from camels_lake.results.kept_results.reading import read_kept_list, result_identity
-from camels_lake.schema.choices import NameChoice, NumberChoice
-from camels_lake.schema.selector import Selector
-from camels_lake.store.backends.website import Website
 from camels_lake.store.log import CommitLog
-from camels_lake.store.states import At, open_state
 from camels_lake.store.storage import Location, Storage, open_storage
-from camels_lake.upkeep.selecting import select_boxes
 
 if TYPE_CHECKING:
     import xarray as xr
-
-
-@fill_docstring
-def kept_results(
-    lake: Location,
-    *,
-    suite: NameChoice = None,
-    volume: NameChoice = None,
-    set: NameChoice = None,
-    run: NameChoice = None,
-    snapshot: NumberChoice = None,
-    z: NumberChoice = None,
-    at: At = None,
-    cache: Location | None = None,
-) -> Iterator["xr.Dataset"]:
-    """Read the stored results of the selected boxes one by one, without the queries that made them.
-
-    This reaches the results of boxes whose particles were dropped, even after an upgrade has
-    changed their statistic. Results that are only cached, and those of N-body twins, are included.
-    Each is read when the iterator reaches it.
-
-    Parameters
-    ----------
-    lake
-        The lake's folder or URL.
-    {selector.OPTIONS}
-    at
-        The name of a tag, or a commit number, whose state of the lake to read.
-    {selector.CACHE}
-
-    Returns
-    -------
-    iterator of xarray.Dataset
-        One Dataset for each result of each box, with the dimensions and units that it was computed
-        in. Its `attrs` give the `suite`, `volume`, `run` and `snapshot`; `recipe`, which names the
-        statistic and its options; and `outdated`, which is 1 if its inputs have changed since.
-
-    Raises
-    ------
-    MissingDataError
-        If the lake has nothing in the selection.
-
-    See Also
-    --------
-    drop_particles : Free particles, and keep their results.
-
-    Examples
-    --------
-    >>> _ = cl.ingest("CAMELS", "small", run="CV_0", z=0, products="snapshot", progress=False)
-    >>> _ = cl.open_lake("small").power_spectrum(mesh=8).compute()
-    >>> _ = cl.drop_particles("small")
-    >>> [(result.run, result.snapshot, result.outdated) for result in cl.kept_results("small")]
-    [('CV_0', 90, 0)]
-    """
-    log = open_state(open_storage(lake), at)
-    if isinstance(log.storage, Website) and not log.marker.migrated:
-        raise UsageError(
-            "A web server does not list the results of format 1. Open the lake as a folder or "
-            "bucket, or have its host run `camels-lake migrate`."
-        )
-    boxes = select_boxes(log, Selector(suite, volume, set, run, snapshot, z))
-    return _read_results(log, open_caches(log, cache), boxes)
 
 
 def open_caches(log: CommitLog, location: Location | None) -> Cache:
@@ -100,12 +32,14 @@ def open_caches(log: CommitLog, location: Location | None) -> Cache:
     return Cache(log.lake_id, (*default.read_from, storage), has_format1=default.has_format1)
 
 
-def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator["xr.Dataset"]:
-    """Yield each box's kept results and then its other cached ones, without repeating any.
+def read_results(
+    log: CommitLog, cache: Cache, boxes: list[BoxKey]
+) -> Iterator[tuple[BoxKey, ResultEntry, "xr.Dataset"]]:
+    """Yield each box's kept results and then its other cached ones, with their box and record.
 
-    Interim and damaged cached results are skipped, as are those of other states' data. A damaged
-    kept result raises `DamagedLakeError`, as does a damaged one of dropped data in a lake of
-    format 1.
+    None is repeated. Interim and damaged cached results are skipped, as are those of other states'
+    data. A damaged kept result raises `DamagedLakeError`, as does a damaged one of dropped data in
+    a lake of format 1.
     """
     from camels_lake.results.statistics.format1_keys import describes_built_in  # imports xarray
 
@@ -131,7 +65,8 @@ def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator
             log.catch_up()  # a drop may have moved results out of the cache meanwhile
         for result in read_kept_list(log.storage, log.run_contents(run), number):
             yielded.add(result_identity(result.digest, result.reads))
-            yield read_labelled(box, result.entry(log.storage), log.storage)
+            entry = result.entry(log.storage)
+            yield box, entry, read_labelled(box, entry, log.storage)
         for cached in cached_entries:
             try:
                 entry = require_entry(cached)
@@ -141,7 +76,7 @@ def _read_results(log: CommitLog, cache: Cache, boxes: list[BoxKey]) -> Iterator
                 if not (entry.interim or identity in yielded or is_of_other_state):
                     dataset = read_labelled(box, entry, cached.storage)
                     yielded.add(identity)
-                    yield dataset
+                    yield box, entry, dataset
             except DamagedLakeError:
                 # Damage to a cache is no loss, since a query fills it again. But format 1 stored
                 # the results of dropped data among the cached ones.

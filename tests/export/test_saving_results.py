@@ -13,6 +13,7 @@ from camels_lake.cli import main
 from camels_lake.ensemble.row_groups import REDUCERS
 from camels_lake.export.spectra import save_spectra
 from camels_lake.export.tables import to_csv
+from camels_lake.learn.scores import predictions_dataset
 from camels_lake.query.provenance.files import read_provenance
 from camels_lake.schema.suites import known_parameters
 from tests.helpers.index_only_lakes import write_index
@@ -221,6 +222,7 @@ def test_other_exports_have_provenance(today, root, tmp_path):
         assert read_provenance(tmp_path / name).statistic == statistic
         assert cl.is_current(tmp_path / name, root)
     assert cl.is_current(data["train"], root)
+    assert cl.is_current(predictions_dataset(data, np.full((len(data), 2, 4), 0.5)), root)
     assert pd.read_parquet(tmp_path / "halos.parquet").attrs["provenance"] == table.provenance
     np.testing.assert_allclose(np.loadtxt(tmp_path / "power.txt")[:, 1], power)
     to_csv(table.drop_attrs(), tmp_path / "halos.csv", overwrite=True)

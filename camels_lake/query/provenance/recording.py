@@ -10,9 +10,13 @@ from typing import Any
 
 import msgspec
 
+from camels_lake.box.reader import TWIN
+from camels_lake.box.tracing import products_found
 from camels_lake.query.provenance.fingerprints import with_fingerprints
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
+from camels_lake.results.dependencies import BoxKey
+from camels_lake.results.entries import ResultEntry
 from camels_lake.results.provenance.attributes import describe
 from camels_lake.results.provenance.options import public_path, public_text
 from camels_lake.results.provenance.record import (
@@ -22,8 +26,10 @@ from camels_lake.results.provenance.record import (
     packed_numbers,
 )
 from camels_lake.results.statistics.call import StatisticCall
+from camels_lake.results.statistics.format1_keys import describes_built_in
 from camels_lake.schema.products import MEMBERS, PRODUCTS, SNAPSHOT, WHOLE_RUN
 from camels_lake.schema.suites import is_nbody
+from camels_lake.store.log import CommitLog
 from camels_lake.store.records import digest
 
 _SUBFIND = "subfind"
@@ -83,6 +89,33 @@ def sweep_provenance(selection: Selection, call: StatisticCall) -> Provenance:
     return msgspec.structs.replace(
         record, statistic_version=version, built_in=statistic.is_built_in
     )
+
+
+def stored_provenance(
+    log: CommitLog, box: BoxKey, entry: ResultEntry, *, is_outdated: bool
+) -> Provenance:
+    """Return the provenance of one box's stored result, such as a job's, from its record.
+
+    The inputs of an outdated result are no longer in the lake, so they count as unknown.
+    """
+    (run, snapshot), key, name = box, entry.key, entry.recipe.partition("(")[0]
+    own = tuple(products_found(entry.reads.items()))
+    of_twin = [(n.removeprefix(TWIN), v) for n, v in entry.reads.items() if n.startswith(TWIN)]
+    selection = Selection(log, *run[:2], (log.runs[run],), (snapshot,), needs=own)
+    inputs = _inputs(selection, (*own, *products_found(of_twin)), with_twins=bool(of_twin))
+    is_built_in = not key.code if key else describes_built_in(entry.recipe)
+    record = describe(
+        key.statistic if key else name,
+        {"recipe": entry.recipe} if is_built_in else {},  # a user's options could show anything
+        inputs=[] if is_outdated else [inputs],
+        terms=[None] if is_outdated else [],
+        code=key.code if key and key.code else None,
+        option_hashes={"options": key.options if key else entry.recipe},
+    )
+    if key is None:
+        return record
+    version = public_text(key.version)
+    return msgspec.structs.replace(record, statistic_version=version, built_in=is_built_in)
 
 
 def _inputs(selection: Selection, products: tuple[str, ...], *, with_twins: bool = False) -> Inputs:

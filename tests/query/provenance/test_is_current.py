@@ -298,6 +298,19 @@ def test_trees_depend_on_the_catalogs_of_all_outputs(tmp_path):
     assert [name for name in results if cl.is_current(results[name], path)] == ["halos"]
 
 
+def test_stored_results_that_are_read_without_their_query(project):
+    project.open("CV_1").power_spectrum("dm", mesh=4).compute()
+    cl.drop_particles(project.lake, run="CV_1", force=True)
+    kept = [result for result in cl.kept_results(project.lake, run="CV_1") if "power" in result]
+    assert json.loads(kept[0].provenance)["statistic"] == "power_spectrum"
+    assert cl.is_current(kept[0], project.lake)
+    project.write("CV_1", 7)
+    project.ingest()
+    outdated = next(cl.kept_results(project.lake, suite="IllustrisTNG", run="CV_1"))
+    assert not cl.is_current(kept[0], project.lake)
+    assert not cl.is_current(outdated, project.lake)
+
+
 def test_a_revised_built_in_outdates(original, results, monkeypatch):
     monkeypatch.setattr(cl.stats.power_spectrum, "version", 99)
     assert original.outdated(results) == {"power", "twins"}
