@@ -263,6 +263,12 @@ def listing(names: Iterable[object], limit: int = 8) -> str:
     return (", ".join(texts[:limit]) + remainder) or "none"
 
 
+def aligned(rows: Collection[Collection[str]]) -> list[str]:
+    """Return the lines of a table, whose cells are padded to the width of their columns."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def counted(count: int, noun: str) -> str:
     """Return a number with its noun, such as "1 run" or "1,024 runs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -20,7 +20,7 @@ from camels_lake.plot.overlays import is_blank, label_new_lines, replace_with_me
 from camels_lake.query.lake import Lake, open_lake
 from camels_lake.query.selections.selection import suites_and_volumes
 from camels_lake.schema.suites import RELEASE
-from camels_lake.store.log import CommitLog
+from camels_lake.store.states import At, open_state
 from camels_lake.store.storage import open_storage
 
 Panel = Callable[[Lake, Axes], object]
@@ -108,12 +108,14 @@ def _check_output(output: Path, overwrite: bool) -> None:
     check_output_path(output, overwrite)
 
 
-def _stored_volumes(location: str, suite: str | None, volume: str | None) -> list[tuple[str, str]]:
+def _stored_volumes(
+    location: str, suite: str | None, volume: str | None, at: At = None
+) -> list[tuple[str, str]]:
     """Return the (suite, volume) pairs in a lake that match `suite` and `volume`, if given.
 
     An N-body suite is left out if its hydro suite is returned.
     """
-    return suites_and_volumes(CommitLog.open(open_storage(location)).runs, suite, volume)
+    return suites_and_volumes(open_state(open_storage(location), at).runs, suite, volume)
 
 
 def _open_lakes(
@@ -131,7 +133,8 @@ def _open_lakes(
     """
     if other is None:
         return {"": open_lake(location, suite=suite, volume=volume, **of_source)}
-    if of_source and (other in RELEASE.suites or other in RELEASE.box_sizes):
+    fetches, at = of_source.keys() - {"at"}, of_source.get("at")
+    if fetches and (other in RELEASE.suites or other in RELEASE.box_sizes):
         lake = open_lake(location, suite=suite, volume=volume, **of_source)
         names: dict[str, Any] = {"suite": lake.index.suite, "volume": lake.index.volume}
         option = "suite" if other in RELEASE.suites else "volume"
@@ -142,10 +145,10 @@ def _open_lakes(
         other_names: dict[str, Any] = names | {option: other}
         compared = open_lake(location, **other_names, **of_source)
         return {names[option]: lake, other: compared}
-    stored = [] if of_source else _stored_volumes(location, None, None)
+    stored = [] if fetches else _stored_volumes(location, None, None, at)
     matches = [pair for pair in stored if other in pair]
     rest = (
-        [pair for pair in _stored_volumes(location, suite, volume) if pair not in matches]
+        [pair for pair in _stored_volumes(location, suite, volume, at) if pair not in matches]
         if stored
         else []
     )
@@ -159,7 +162,8 @@ def _open_lakes(
     # Prefer the same suite as the first lake's, and then the same volume.
     candidates = matches or _stored_volumes(other, None, None) or [first]
     second = max(candidates, key=lambda pair: (pair[0] == first[0], pair[1] == first[1]))
-    compared = open_lake(location if matches else other, suite=second[0], volume=second[1])
+    path, at = (location, at) if matches else (other, None)  # a tag is of one lake only
+    compared = open_lake(path, at=at, suite=second[0], volume=second[1])
 
     if first != second:
         labels = [

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from camels_lake.errors import byte_size
+from camels_lake.errors import aligned, byte_size
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.schema.products import PRODUCTS
 from camels_lake.schema.suites import released_run_count
@@ -105,9 +105,7 @@ def _title(selection: Selection) -> str:
 def as_text(selection: Selection) -> str:
     """Return the summary of a selection as an aligned table for a terminal."""
     rows = [COLUMNS, *coverage_rows(selection)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n  ".join([_title(selection), *lines])
+    return "\n  ".join([_title(selection), *aligned(rows)])
 
 
 def as_html(selection: Selection) -> str:

@@ -214,9 +214,8 @@ class CommitLog:
         No folder is listed. Raises `DamagedLakeError` if an entry is missing. A lost last entry is
         instead taken from its copy in `last-commit.json`.
         """
-        reads: Iterator[Any] = storage.map_requests(
-            lambda read: read(storage), [read_marker, _read_checkpoint, _read_last_commit]
-        )
+        readers: list[Callable[[Storage], Any]] = [read_marker, _read_checkpoint, _read_last_commit]
+        reads = storage.map_requests(lambda read: read(storage), readers)
         if (marker := next(reads)) is None:
             return None
         log, (state, last) = cls(storage, marker.id), reads

@@ -2,9 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from camels_lake.errors import byte_size, counted
+from camels_lake.errors import aligned, byte_size, counted
 from camels_lake.schema.products import KEPT_RESULTS, PRODUCTS
 from camels_lake.store.log import Commit, CommitLog
 from camels_lake.store.states import products_not_in, tagged_states
@@ -14,12 +14,6 @@ from camels_lake.store.stored_products import product_label
 def _date(moment: float) -> str:
     """Return a Unix time as a date and time in UTC."""
     return time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(moment))
-
-
-def _aligned(rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Yield the lines of a table, whose cells are padded to the width of their columns."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def describe_tags(log: CommitLog) -> str:
@@ -43,7 +37,7 @@ def describe_tags(log: CommitLog) -> str:
         size = byte_size(sum(each["bytes"].sum() for each in held))
         since = f"{len(changed):,} ({byte_size(sum(changed))})" if changed else "none"
         rows.append((tag.name, str(tag.commit), _date(tag.time), *counts, size, since))
-    return "\n  ".join([f"Tags of {log.storage.location}", *_aligned(rows)])
+    return "\n  ".join([f"Tags of {log.storage.location}", *aligned(rows)])
 
 
 def describe_commits(log: CommitLog, last: int, count: int | None) -> Iterator[str]:
@@ -56,7 +50,7 @@ def describe_commits(log: CommitLog, last: int, count: int | None) -> Iterator[s
         (str(number), _date(commit.time), _describe_change(commit) + "".join(names[number]))
         for number, commit in zip(numbers, log.commits(numbers), strict=True)
     ]
-    yield from _aligned([("commit", "time (UTC)", "change"), *rows])
+    yield from aligned([("commit", "time (UTC)", "change"), *rows])
     if earlier := last + 1 - len(numbers):
         yield f"And {counted(earlier, 'earlier commit')}, which --all shows."
 
