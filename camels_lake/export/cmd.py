@@ -68,7 +68,7 @@ def export_cmd(
     Returns
     -------
     list of pathlib.Path
-        The files written: the arrays, and then the labels.
+        The files written: the arrays, then the labels, and then the arrays' provenance.
 
     Examples
     --------
@@ -95,7 +95,7 @@ def export_cmd(
         array_files |= arrays
         provenances |= texts
     _write_files(Path(folder), label_files, array_files, provenances, 3 if grids else 2, overwrite)
-    return [*array_files, *label_files]
+    return [*array_files, *label_files, *provenances]
 
 
 def _files_of_suite(

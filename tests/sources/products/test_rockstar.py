@@ -164,7 +164,8 @@ def test_chunks_join_under_the_names_and_units_of_the_text(release_root, ingeste
         )
     lake = ingested()
     halos = lake.catalog("rockstar").compute()
-    indices = {"x": 0, "vz": 5, "Mvir_all": 12, "Mvir": 16, "vmax": 17, "M200c": 28, "T/|U|": 44}
+    indices = {"x": 0, "vz": 5, "Mvir_all": 12, "Mvir": 16, "vmax": 17, "M200c": 28}
+    indices["T_over_|U|"] = 44
     for name, index in indices.items():
         assert halos[name].values.tolist() == [100 + index, 200 + index, 300 + index]
     assert halos.Rvir.values == pytest.approx([0.113, 0.213, 0.313])
