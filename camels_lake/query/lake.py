@@ -329,8 +329,9 @@ class Lake:
         >>> lake.sel(set="1P", Omega0=slice(0.4, 0.6)).index.run.values.tolist()
         ['1P_p1_2']
         """
-        names: dict[str, Any] = {"suite": suite, "volume": volume, "set": set, "run": run}
-        return Lake(self._listed.narrow(**names, snapshot=snapshot, z=z, **parameters), self._cache)
+        choices: dict[str, Any] = {"suite": suite, "volume": volume, "set": set, "run": run}
+        choices |= {"snapshot": snapshot, "z": z, **parameters}
+        return Lake(self._listed.narrow(**choices), self._cache)
 
     def split(self) -> list["Lake"]:
         """Return a selection for each suite and volume that has any of the selected runs.
