@@ -9,6 +9,8 @@ import camels_lake as cl
 from camels_lake.cli import main
 from tests.query.joining.conftest import ASTRID, LARGE, SIMBA, SMALL, TNG
 
+pytestmark = pytest.mark.slow
+
 BOTH = f"--suite {TNG},{SIMBA} --volume {SMALL} --z 0"
 
 

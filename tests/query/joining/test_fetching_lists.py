@@ -6,9 +6,10 @@ import pytest
 import xarray as xr
 
 import camels_lake as cl
+from tests.helpers.dask_clients import local_client
 from tests.helpers.web_server import serve_folder, use_fake_clock
 from tests.query.joining.conftest import ASTRID, SIMBA, SMALL, TNG
-from tests.query.joining.test_sweeps_of_lists import SWEEPS
+from tests.query.joining.test_sweeps_of_lists import SWEEPS, few_rows
 
 QUERIES = {
     "spectrum": lambda lake: lake.power_spectrum("dm", mesh=8),
@@ -17,6 +18,7 @@ QUERIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("query", QUERIES.values(), ids=QUERIES)
 def test_max_fetch_counts_the_whole_query(site, opened, query, lake_root, monkeypatch):
     def today(**options):
@@ -44,6 +46,7 @@ def test_max_fetch_counts_the_whole_query(site, opened, query, lake_root, monkey
         query(today(max_fetch=0.9 * total)).compute()
 
 
+@pytest.mark.slow
 @pytest.mark.server
 def test_a_server_may_have_a_product_for_only_some_suites(site, opened, lake_root, monkeypatch):
     use_fake_clock(monkeypatch)
@@ -55,3 +58,20 @@ def test_a_server_may_have_a_product_for_only_some_suites(site, opened, lake_roo
             halos = today.catalog("halos", "GroupMass", top=1, by="GroupMass")
             results.append(today.trees("sublink").main_branch(halos, missing="nan").Mass)
     assert results[0].variable.equals(results[1].variable) and results[0].notnull().any()
+
+
+@pytest.mark.slow
+@pytest.mark.server
+def test_a_cluster_fetches_for_suites_that_differ(site, opened, lake_root):
+    lake = cl.open_lake(lake_root, source=site / "source", suite=[ASTRID, TNG], volume=SMALL)
+    stored = opened([ASTRID, TNG])
+    queries = [
+        lambda lake: lake.apply(few_rows, missing="nan").mass,
+        lambda lake: lake.apply(cl.stats.halo_mass_function, missing="nan"),
+        lambda lake: lake.power_spectrum("dm", mesh=8, missing="nan"),
+        lambda lake: lake.nbody.power_spectrum("dm", mesh=8, missing="nan"),  # Astrid has no twins.
+    ]
+    with local_client():
+        for query in queries:
+            result, expected = (query(each.sel(z=[0, 1])).compute() for each in (lake, stored))
+            assert result.variable.equals(expected.variable) and result.notnull().any()

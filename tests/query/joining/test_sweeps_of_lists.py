@@ -79,6 +79,7 @@ def test_a_suite_without_the_product_or_the_volume_is_a_gap(opened):
         pairs.apply(count, missing="drop")
 
 
+@pytest.mark.slow
 def test_runs_and_outputs_that_one_part_did_not_choose_are_no_gaps(opened, tmp_path):
     lake = opened([TNG, SIMBA]).sel(z=0)
     omega = lake.index.Omega0
