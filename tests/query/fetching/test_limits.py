@@ -201,7 +201,7 @@ def test_the_others_finish_while_the_server_refuses_one_box(server, lake_root):
 
     server.meddle = meddle
     lake = open_filling(lake_root, server.url).sel(z=0)
-    with pytest.raises(cl.IngestError, match="503"), pytest.warns(match="redshift of .* SB35_1"):
+    with pytest.raises(cl.SourceError, match="503"), pytest.warns(match="redshift of .* SB35_1"):
         lake.power_spectrum(mesh=8).compute()
     assert lake.index.present.values.tolist() == [True, False, True]
 
