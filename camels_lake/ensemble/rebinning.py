@@ -13,12 +13,14 @@ from camels_lake.query.coordinates import label_variable
 from camels_lake.query.joining.arrays import join_results
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.suite_parts import split_suites
+from camels_lake.results.provenance.attributes import records_provenance
 from camels_lake.stats.bins import Bins, are_edges, bin_edges
 
 _SPECTRUM_COORDS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}
 _ROUNDING = 1e-9
 
 
+@records_provenance
 def rebin(*spectra: xr.DataArray | Sequence[xr.DataArray], bins: Bins = 20) -> Any:
     """Average power spectra over wider bins of k, weighting each old bin by its modes.
 

@@ -4,7 +4,7 @@ The methods that build lazy results import their modules themselves, so that ope
 looking at its index import neither Dask nor Numba.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import xarray as xr
@@ -12,7 +12,7 @@ import xarray as xr
 from camels_lake import stats
 from camels_lake.box.box import Box
 from camels_lake.box.catalogs.cuts import Cut
-from camels_lake.box.field_names import Fields
+from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
@@ -26,26 +26,32 @@ from camels_lake.errors import (
 )
 from camels_lake.query.coordinates import suite_coordinates
 from camels_lake.query.index import index_of
+from camels_lake.query.provenance.recording import particles_provenance
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.selections.subsets import restrict_to_products, subsample
+from camels_lake.query.sql import require_sql
 from camels_lake.query.summary import as_html, as_text
 from camels_lake.query.sweeps.arguments import (
     SweepSettings,
     parse_arguments,
 )
 from camels_lake.results.caching.cache import Cache
+from camels_lake.results.provenance.attributes import with_provenance
 from camels_lake.results.statistics.statistic import Statistic, checked_needs
 from camels_lake.runtime.devices import Device
 from camels_lake.schema.choices import Errors, Missing, NameChoice, NumberChoice
 from camels_lake.schema.fields import Units
 from camels_lake.schema.products import SNAPSHOT
 from camels_lake.schema.selector import Selector
-from camels_lake.store.log import CommitLog
+from camels_lake.store.states import At, open_state
 from camels_lake.store.storage import Location, open_storage
 
 if TYPE_CHECKING:
+    import duckdb
+    import polars
+
     from camels_lake.query.sweeps.estimate import Estimate
 
 
@@ -53,6 +59,7 @@ if TYPE_CHECKING:
 def open_lake(
     path_or_url: Location,
     *,
+    at: At = None,
     source: Location | None = None,
     suite: NameChoice = None,
     volume: NameChoice = None,
@@ -79,6 +86,9 @@ def open_lake(
     ----------
     path_or_url
         The lake's folder, or its URL in an object store or on a web server.
+    at
+        The name of a tag, or a commit number, at which to open the lake as it was then. Only a tag
+        keeps data that has since been replaced or dropped. It cannot be combined with `source`.
     source
         The release's root, or a folder below it, on disk or at an `https://` URL. It is only read.
     suite
@@ -120,7 +130,7 @@ def open_lake(
     Raises
     ------
     MissingDataError
-        If there is no lake at that location, or it is empty.
+        If there is no lake at that location, it is empty, or it has no such tag or commit.
     SourceError
         If the source cannot be reached, or has none of the suite and volume.
     UsageError
@@ -152,8 +162,13 @@ def open_lake(
             raise UsageError(
                 f"{given[0]}= has no effect without source=. Name one, or leave it out."
             )
-        log, lake_source = CommitLog.open(open_storage(path_or_url)), None
+        log, lake_source = open_state(open_storage(path_or_url), at), None
         result_cache = Cache.of(log, cache, cache_size)
+    elif at is not None:
+        raise UsageError(
+            "at= opens a fixed state of the lake, to which nothing can be fetched. Leave out "
+            "source=, or leave out at= to fetch into the present state."
+        )
     else:
         from camels_lake.query.fetching.opening import limited_source, open_offer, parse_size
 
@@ -609,7 +624,10 @@ class Lake:
         frozen = Lake(self._selection.with_user_fields(), self._cache)
         box, token = frozen._single_box((SNAPSHOT,)), selection_token(frozen._selection)
         particles = lazy_particles(box, token, species, fields, units, region, recenter)
-        return particles.assign_coords(suite_coordinates(frozen._selection))
+        particles = particles.assign_coords(suite_coordinates(frozen._selection))
+        options = {"species": species, "fields": fields, "units": units, "recenter": recenter}
+        record = particles_provenance(frozen._selection.requiring((SNAPSHOT,)), options | region)
+        return with_provenance(particles, record)
 
     @fill_docstring
     def catalog(
@@ -672,6 +690,102 @@ class Lake:
         cut = Cut.from_options(where, top, by)
         check_flags({"parameters": parameters}, "parameters")
         return lazy_catalog(self._listed, kind, fields, cut, units, missing, parameters=parameters)
+
+    @refusing_unknown_options
+    @fill_docstring
+    def sql(
+        self,
+        query: str,
+        *,
+        tables: Mapping[str, Any] | None = None,
+        units: Units = "comoving",
+        missing: Missing = "raise",
+    ) -> "duckdb.DuckDBPyRelation":
+        """Query the runs and catalogs of the selected boxes in SQL, with DuckDB.
+
+        Reads no rows until the result is fetched, and then only the columns and chunks that the
+        query needs. This needs the extra `sql`.
+
+        Parameters
+        ----------
+        query
+            One SELECT statement. The table `runs` has each run's parameters. The tables `halos`,
+            `subhalos` and `rockstar` have the columns `suite`, `volume`, `run`, `set`, `snapshot`,
+            `redshift` and `id`, and the fields of `Lake.catalog`. Each component is a column, such
+            as `GroupPos_x`. NaN is NULL.
+        tables
+            Your own pandas, Polars or Arrow tables, by the names that the query gives them.
+        {particles.UNITS}
+        {sweeps.MISSING}
+
+        Returns
+        -------
+        duckdb.DuckDBPyRelation
+            A lazy relation, which runs the query each time that you call a method such as `df`.
+
+        Raises
+        ------
+        UsageError
+            If the query has a mistake.
+
+        See Also
+        --------
+        Lake.scan : The same tables, for Polars.
+
+        Examples
+        --------
+        >>> today = cl.open_lake("demo/lake").sel(set="CV", z=0)
+        >>> query = "select run, max(GroupMass) as largest from halos group by run order by run"
+        >>> today.sql(query).df().run.tolist()
+        ['CV_0', 'CV_1', 'CV_2']
+        """
+        require_sql()
+        from camels_lake.query.sql.duckdb_query import SqlQuery
+
+        return SqlQuery(self._listed, query, tables, units, missing).relation()
+
+    @refusing_unknown_options
+    @fill_docstring
+    def scan(
+        self,
+        kind: str,
+        *,
+        extra_fields: Fields = None,
+        units: Units = "comoving",
+        missing: Missing = "raise",
+    ) -> "polars.LazyFrame":
+        """Return the halos or subhalos of all the selected boxes as a Polars LazyFrame.
+
+        Reads no rows until the frame is collected, and then only the columns and chunks that are
+        needed. This needs the extra `sql`.
+
+        Parameters
+        ----------
+        kind
+            The table: "halos", "subhalos", "rockstar", or "runs" for the runs' parameters.
+        extra_fields
+            Any names that `Lake.catalog` takes besides the catalog's own fields, such as
+            "is_central", a parameter, or a `Group*` field of each subhalo's host.
+        {particles.UNITS}
+        {sweeps.MISSING}
+
+        Returns
+        -------
+        polars.LazyFrame
+            The table of that name in `Lake.sql`, with the same columns. NaN is null.
+
+        Examples
+        --------
+        >>> import polars as pl
+        >>> halos = cl.open_lake("demo/lake").sel(set="CV", z=0).scan("halos")
+        >>> halos.filter(pl.col("id") == 0).select("run", "GroupPos_x").collect().shape
+        (3, 2)
+        """
+        require_sql()
+        from camels_lake.query.sql.polars_scan import lazy_frame
+
+        extra = [] if extra_fields is None else field_list(extra_fields)
+        return lazy_frame(self._listed, kind, extra, units, missing)
 
     def trees(self, kind: str) -> Trees:
         """Open the merger trees of the selected runs, over all their outputs.

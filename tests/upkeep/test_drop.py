@@ -9,7 +9,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import xarray as xr
 from click.testing import CliRunner
 
 import camels_lake as cl
@@ -19,6 +18,7 @@ from camels_lake.results.kept_results.writing import KeepPlan
 from camels_lake.store import storage
 from camels_lake.store.log import CommitLog
 from tests.helpers.handmade_halos import product_folder, write_catalog
+from tests.helpers.results import assert_identical
 from tests.helpers.source_and_lake import SourceAndLake, gas_mass, image, once_before
 
 TWIN = "IllustrisTNG_DM"
@@ -59,7 +59,7 @@ def test_the_same_queries_are_answered_without_the_particles(tmp_path):
     assert not site.files("cache/**/*")  # the radii are gone, and the rest is kept
     for lake in (opened, cl.open_lake(site.lake), cl.open_lake(site.lake, cache=False)):
         for after, expected in zip(queries(lake), before, strict=True):
-            xr.testing.assert_identical(after, expected)
+            assert_identical(after, expected)
     assert len(site.verify().done) == 6
     assert set(site.ingest(restore=False)) == {"unchanged"}
     assert site.ingest() == ["replaced", "restored", "unchanged"] * 2
@@ -340,7 +340,8 @@ def test_the_command_asks_first_and_a_dry_run_says_what_would_go(site):
     assert asked.exit_code == 1 and site.files() == before
     assert asked.output.index("gas_mass(), version 1") < asked.output.index("Drop them?")
     assert "Dropped IllustrisTNG" in CliRunner().invoke(main, [*command, "--yes"]).output
-    assert planned.files == len(before - site.files()) - 1 > 0  # and the result left the cache
+    # The result has left the cache too, and the snapshot the listing.
+    assert planned.files == len(before - site.files()) - 2 > 0
 
 
 @pytest.mark.parametrize("options", [{"run": "CV_7"}, {"snapshot": 3}, {"products": "subfind"}])

@@ -25,6 +25,7 @@ from camels_lake.box.trees.histories import (
 )
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, UsageError, check_choice, counted, listing
+from camels_lake.runtime.text_encoding import encode_text
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import UNIT_SYSTEMS, Units
 from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
@@ -70,6 +71,8 @@ class Trees:
     # Gives the attributes of a result's `run`, from its start, the outputs of that, and the runs
     # that turned out to lack trees.
     _run_attrs: Callable[[Start, np.ndarray, set[str]], dict[str, str]] | None = None
+    # Gives a result its provenance, from the method's name, its start and its options.
+    _finish: Callable[[xr.Dataset, str, Start, dict[str, Any]], xr.Dataset] | None = None
 
     def __post_init__(self) -> None:
         """Raise a UsageError if `kind` is not a known kind of tree."""
@@ -126,7 +129,11 @@ class Trees:
         >>> history.SubhaloMass.shape, history.SubhaloMass.units
         ((2, 5), 'Msun/h')
         """
-        return self._read_grid(self._request(fields, units, missing).main_branches, start, missing)
+        request = self._request(fields, units, missing)
+        grid = self._read_grid(request.main_branches, start, missing)
+        return self._finished(
+            grid, "main_branch", start, fields=fields, units=units, missing=missing
+        )
 
     @fill_docstring
     def descendants(
@@ -158,7 +165,11 @@ class Trees:
         >>> trees.descendants(0, "SubhaloPos").SubhaloPos.dims
         ('row', 'snapshot', 'xyz')
         """
-        return self._read_grid(self._request(fields, units, missing).descendants, start, missing)
+        request = self._request(fields, units, missing)
+        grid = self._read_grid(request.descendants, start, missing)
+        return self._finished(
+            grid, "descendants", start, fields=fields, units=units, missing=missing
+        )
 
     @fill_docstring
     def subtree(
@@ -198,7 +209,8 @@ class Trees:
         (('row',), 0)
         """
         request = self._request(fields, units, missing)
-        return self._as_dataset(as_table, *self._read_tables(request.subtrees, start, missing))
+        table = self._as_dataset(as_table, *self._read_tables(request.subtrees, start, missing))
+        return self._finished(table, "subtree", start, fields=fields, units=units, missing=missing)
 
     @fill_docstring
     def mergers(
@@ -258,7 +270,14 @@ class Trees:
         work = partial(self._request(fields, units, missing).mergers, scope, mass, at)
         attrs = {"scope": scope, "mass": mass or TREE_KINDS[self.kind].mass, "at": at}
         mergers = self._as_dataset(as_table, *self._read_tables(work, start, missing))
-        return mergers.assign_attrs(attrs)
+        options = attrs | {"fields": fields, "units": units, "missing": missing}
+        return self._finished(mergers.assign_attrs(attrs), "mergers", start, **options)
+
+    def _finished(
+        self, result: xr.Dataset, method: str, start: Start, **options: Any
+    ) -> xr.Dataset:
+        """Return a method's result, with its provenance if these are the trees of a `Lake`."""
+        return self._finish(result, method, start, options) if self._finish else encode_text(result)
 
     def _request(self, fields: Fields, units: Units, missing: Missing) -> TreeRequest:
         """Check the options that all methods share, and return them as a request.
@@ -306,8 +325,7 @@ class Trees:
             labels |= {name: labelled(values, name) for name, values in columns.items()}
         run = next(iter(self.runs.values()))
         scalars = [dim for dim in self._choices if self._of_lake and dim not in dims]
-        # Zarr has no type for text of fixed width.
-        coords = {d: xr.Variable((), getattr(run, d), encoding={"dtype": object}) for d in scalars}
+        coords = {dim: xr.Variable((), getattr(run, dim)) for dim in scalars}
         return combine(parts, labels, attrs).assign_coords(coords)
 
     def _read_tables(

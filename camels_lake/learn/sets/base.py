@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -14,6 +15,7 @@ from camels_lake.learn.sets import storage
 from camels_lake.learn.sets.labels import Labels
 from camels_lake.learn.sets.split import SIDES, Split
 from camels_lake.query.lake import Lake
+from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
 
 Arrays = dict[str, np.ndarray]
 
@@ -37,7 +39,7 @@ class TrainingSet:
     recipe
         The options that the set was made with.
     source
-        Where the samples came from: the lake, suite and volume.
+        Where the samples came from: the lake, suite and volume, and the `provenance` as JSON.
     columns
         Arrays with a row for each sample, such as `run`, `snapshot`, `seed` and `side`. A set of
         several suites or volumes also has `suite` and `volume`.
@@ -239,7 +241,10 @@ class TrainingSet:
     ) -> Self:
         """Return a copy with the normalisation of `like`, or else with `measure(training side)`."""
         if like is not None:
-            return replace(self, normalisation=like.normalisation)
+            source, own = self.source, Provenance.parse(self.source.get(ATTRIBUTE))
+            if own and (other := Provenance.parse(like.source.get(ATTRIBUTE))):
+                source = source | {ATTRIBUTE: msgspec.structs.replace(own, terms=[other]).text}
+            return replace(self, normalisation=like.normalisation, source=source)
         train = self["train"]
         if not len(train):
             raise MissingDataError(

@@ -10,6 +10,8 @@ from camels_lake.errors import UsageError
 from camels_lake.learn.sets.base import TrainingSet
 from camels_lake.learn.sets.split import check_no_leakage
 from camels_lake.query.lake import Lake
+from camels_lake.results.provenance.attributes import joined_record
+from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
 
 SetType = TypeVar("SetType", bound=TrainingSet)
 
@@ -39,4 +41,5 @@ def samples_of_suites(
     for name in origins:
         source[name] = ", ".join(dict.fromkeys(data.source[name] for data in sets))
     source["runs"] = "; ".join("{suite} {volume}: {runs}".format(**data.source) for data in sets)
+    source[ATTRIBUTE] = joined_record([Provenance.parse(s.source[ATTRIBUTE]) for s in sets]).text
     return replace(joined, columns=joined.columns | origins, source=source)

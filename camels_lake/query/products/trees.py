@@ -1,6 +1,7 @@
 """Opening the merger trees of a selection's runs."""
 
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -10,13 +11,17 @@ from camels_lake.box.trees.trees import Start, Trees, run_key
 from camels_lake.errors import check_choice
 from camels_lake.execution.batches import map_in_batches
 from camels_lake.query.fetching.trees import map_within_limit
+from camels_lake.query.provenance.recording import query_provenance
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.table_boxes import RECORD, TableRecord, read_record, record_of
+from camels_lake.results.provenance.attributes import describe, terms_among, with_provenance
+from camels_lake.results.provenance.record import Inputs
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.schema.suites import nbody_name
 from camels_lake.schema.trees import TREE_KINDS
+from camels_lake.store.records import digest
 
 _RUNS_PER_TASK = 8
 
@@ -39,9 +44,35 @@ def trees_of(listed: SelectionList, kind: str) -> Trees:
     volume = listed.volumes if "volume" in listed.dims else listed.volumes[0]
     reader_of, outputs = partial(_reader_of, places), partial(getattr, first, "snapshots")
     run_attrs = partial(_run_attrs, listed, frozenset(runs))
-    return Trees(
-        kind, suite, volume, runs, reader_of, outputs, map_runs, _of_lake=True, _run_attrs=run_attrs
-    )
+    of_lake: dict[str, Any] = {
+        "_of_lake": True,
+        "_run_attrs": run_attrs,
+        "_finish": _TreeProvenance(listed, kind),
+    }
+    return Trees(kind, suite, volume, runs, reader_of, outputs, map_runs, **of_lake)
+
+
+class _TreeProvenance:
+    """Gives the results of a selection's trees their provenance."""
+
+    def __init__(self, listed: SelectionList, kind: str) -> None:
+        self._listed, self._kind = listed, kind
+
+    @cached_property
+    def _inputs(self) -> list[Inputs]:
+        """The state of the trees and of the catalogs that they link, which all calls share."""
+        selections = [part.requiring((self._kind,)) for part in self._listed.parts]
+        return query_provenance(selections, self._kind, {}, [self._kind]).inputs
+
+    def __call__(
+        self, result: xr.Dataset, method: str, start: Start, options: dict[str, Any]
+    ) -> xr.Dataset:
+        """Return the result of a method of `Trees`, with the catalog it started from as a term."""
+        # Each row of the result names its start, and numbers are quicker to hash than a catalog.
+        starts = np.stack([result[name].values for name in ("start", "start_snapshot", "start_id")])
+        options = {"trees": self._kind, "start": digest(starts.astype(np.int64))} | options
+        record = describe(method, options, inputs=self._inputs, terms=terms_among([start]))
+        return with_provenance(result, record)
 
 
 def _run_attrs(

@@ -1,6 +1,7 @@
 """Sweeps: applying a function of one box to many runs and snapshots, as a lazy xarray object."""
 
 from functools import partial
+from itertools import starmap, zip_longest
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -10,7 +11,12 @@ import xarray as xr
 from camels_lake.box.field_names import BOX_ATTRS
 from camels_lake.errors import ResourceError, UsageError
 from camels_lake.execution.tasks import warn_user
-from camels_lake.query.chunks import evenly_chunked, row_slices, rows_per_chunk
+from camels_lake.query.chunks import (
+    evenly_chunked,
+    row_slices,
+    rows_per_chunk,
+    with_appendable_chunks,
+)
 from camels_lake.query.coordinates import (
     GRID_DIMS,
     box_coordinates,
@@ -26,6 +32,7 @@ from camels_lake.query.joining.arrays import join_arrays
 from camels_lake.query.joining.schemas import check_schemas
 from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
+from camels_lake.query.provenance.recording import sweep_provenance, with_unread_parts
 from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.selection import provenance
 from camels_lake.query.selections.selection_list import SelectionList
@@ -37,6 +44,7 @@ from camels_lake.query.sweeps.tokens import sweep_token
 from camels_lake.query.sweeps.worker import SweepSpec
 from camels_lake.query.table_boxes import TableBoxes, with_boxes
 from camels_lake.results.caching.cache import Cache
+from camels_lake.results.provenance.attributes import joined_record, with_provenance
 from camels_lake.results.result import ResultVariable
 from camels_lake.results.statistics.statistic import Statistic
 from camels_lake.store.manifest import BLOCK_ROWS
@@ -90,9 +98,19 @@ def sweep(
     for warning in dict.fromkeys(filter(None, (plan.call.caching_warning for plan in plans))):
         warn_user(warning)
     parts = _part_sweeps(plans, cache, settings)
+    result = _joined_parts(listed, parts, settings)
+    calls = [part.plan.call for part in parts]
+    selections = with_unread_parts(listed, [part.plan.selection for part in parts])
+    pairs = zip_longest(selections, calls, fillvalue=calls[0])
+    record = joined_record(list(starmap(sweep_provenance, pairs)))
+    return with_appendable_chunks(with_provenance(result, record))
+
+
+def _joined_parts(listed: SelectionList, parts: list[_PartSweep], settings: SweepSettings) -> Any:
+    """Return the lazy results of the sweeps of all suites and volumes as one."""
     graphs = [part.graph for part in parts]
     check_schemas(listed.dims, [(part.plan.selection, part.graph.schema) for part in parts])
-    is_table, has_source = graphs[0].schema.is_table, plans[0].selection.source
+    is_table, has_source = graphs[0].schema.is_table, parts[0].plan.selection.source
     # What a query fetches is checked as a whole, so one layer must compute all its boxes.
     may_fuse = not has_source or (not is_table and all(part.can_fuse for part in parts))
     if len(parts) > 1 and not may_fuse:
