@@ -568,7 +568,7 @@ class Box(TracedBox):
         else:
             run = Run(*run.key, run.set, cosmology={})
         reader_of = partial(_reader_with_trees, reader, kind)
-        outputs = partial(list, [reader.snapshot])  # Unlike closures, these can be pickled.
+        outputs = partial(list[int], [reader.snapshot])  # Unlike closures, these can be pickled.
         return Trees(kind, run.suite, run.volume, {run.name: run}, reader_of, outputs)
 
     def sfr_log(self, *, units: Units = "comoving", repeats: bool = False) -> xr.Dataset:

@@ -148,10 +148,13 @@ def _draw_picture(lake: "Lake", result: "xr.Dataset", composite: bool) -> "Figur
 def export(lake: str, folder: Path, **options: Any) -> None:
     """Write maps and labels to FOLDER, as in the CAMELS Multifield Dataset."""
     from camels_lake.export.cmd import export_cmd
+    from camels_lake.query.provenance.files import sidecar_of
 
     with open_for_sweep(lake, options) as (selected, chosen):
         paths = export_cmd(selected, folder, **chosen)
-    click.echo(f"Saved {len(paths)} files to {folder}.")
+    sidecars = set(map(sidecar_of, paths))
+    paths = [path for path in paths if path not in sidecars]
+    click.echo(f"Saved {len(paths)} files to {folder}. Each array's provenance is beside it.")
     for path in paths:
         if path.suffix == ".json":
             runs = json.loads(path.read_text())["runs"]

@@ -9,9 +9,9 @@ import xarray as xr
 from camels_lake import stats
 from camels_lake.errors import UsageError
 from camels_lake.query.lake import Lake
+from camels_lake.query.provenance.attributes import provenance_of
 from camels_lake.query.provenance.changes import OfferedRuns, are_unchanged
 from camels_lake.query.provenance.files import read_provenance
-from camels_lake.results.provenance.attributes import provenance_of
 from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Location, open_storage
@@ -81,7 +81,8 @@ def _state_of(lake: Lake | Location) -> tuple[CommitLog, OfferedRuns]:
     """Return the commit log to compare with, and the runs of the lake's source if it has one."""
     if not isinstance(lake, Lake):
         return CommitLog.open(open_storage(lake)), {}
-    log, offered = lake._selections[0].log, {}
+    log = lake._selections[0].log
+    offered: OfferedRuns = {}
     if not log.is_fixed:
         log = CommitLog.open(log.storage)
     for offer in {selection.offer for selection in lake._selections if selection.offer}:
@@ -91,7 +92,6 @@ def _state_of(lake: Lake | Location) -> tuple[CommitLog, OfferedRuns]:
 
 def _was_revised(record: Provenance) -> bool:
     """Return whether a record is of a built-in statistic whose numbers have changed since."""
-    if not record.built_in or record.statistic not in stats.__all__:
-        return False
-    version = getattr(stats, record.statistic).version
+    statistic = getattr(stats, record.statistic, None) if record.built_in else None
+    version = getattr(statistic, "version", None)
     return version is not None and record.statistic_version.partition("/")[0] != str(version)

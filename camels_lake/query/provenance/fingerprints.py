@@ -29,6 +29,7 @@ def with_fingerprints(inputs: Inputs, selection: Selection) -> Inputs:
         runs |= {run.key: run for run in used}
         contents.append([_contents(grid, products), digest(np.nan_to_num(grid.a).tobytes())])
         linked += _linked_catalogs(grid, used, products)
+    parameters: list[Any]
     if inputs.on_demand:  # Fetching a run adds the parameters in its headers, and perhaps its twin.
         parameters = [[run.set, run.table_row, run.fixed] for run in selection.runs]
     else:

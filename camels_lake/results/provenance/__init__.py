@@ -1,1 +1,1 @@
-"""The record of where a result came from, and the attributes in which it travels."""
+"""The record of where a result came from, in a form that is safe to publish."""

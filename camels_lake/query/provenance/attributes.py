@@ -150,7 +150,7 @@ def provenance_of(result: Any) -> Provenance | None:
     """
     if not isinstance(result, xr.DataArray | xr.Dataset | pd.DataFrame):
         return None
-    holders = [(result.attrs, None)]
+    holders: list[tuple[dict[Any, Any], Any]] = [(result.attrs, None)]
     if isinstance(result, xr.Dataset):
         holders += [(result.variables[name].attrs, name) for name in result.data_vars]
     records: dict[str, Provenance | None] = {}
