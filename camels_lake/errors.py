@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import errno
 import functools
+import inspect
 import math
 import numbers
 import reprlib
@@ -311,10 +312,7 @@ def check_option(function: str, name: str, known: Collection[str]) -> None:
 
 def refusing_unknown_options(function: Callable[P, R]) -> Callable[P, R]:
     """Decorate a function so that an unknown keyword gets the error of `check_option`."""
-    code = function.__code__
-    known = [
-        n for n in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if n != "self"
-    ]
+    known = [name for name in inspect.signature(function).parameters if name != "self"]
 
     @functools.wraps(function)
     def checked(*arguments: P.args, **options: P.kwargs) -> R:

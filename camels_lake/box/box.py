@@ -30,7 +30,7 @@ from camels_lake.box.supply import AbsentError
 from camels_lake.box.tracing import TracedBox, with_supplier
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, check_choice
+from camels_lake.errors import MissingDataError, check_choice, refusing_unknown_options
 from camels_lake.runtime.devices import Device
 from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.header import Header, particles_per_side
@@ -221,6 +221,7 @@ class Box(TracedBox):
         check_choice("product", product, STORED_PRODUCTS)
         return self._reader.has(product)
 
+    @refusing_unknown_options
     def row_counts(self, product: str = SNAPSHOT) -> tuple[int, ...]:
         """Return the number of rows in each table of a product.
 
@@ -495,6 +496,7 @@ class Box(TracedBox):
         return ApertureScan(particles, self.apertures(units=units, **regions), opened)
 
     @fill_docstring
+    @refusing_unknown_options
     def catalog(
         self,
         kind: str,
@@ -536,6 +538,7 @@ class Box(TracedBox):
         catalog = self.catalog_columns(kind, units=units)
         return catalog.read_dataset(fields, Cut.from_options(where, top, by).rows(catalog))
 
+    @refusing_unknown_options
     def trees(self, kind: str, *, parameters: bool = True) -> Trees:
         """Open the merger trees of this box's run.
 
@@ -571,6 +574,7 @@ class Box(TracedBox):
         outputs = partial(list[int], [reader.snapshot])  # Unlike closures, these can be pickled.
         return Trees(kind, run.suite, run.volume, {run.name: run}, reader_of, outputs)
 
+    @refusing_unknown_options
     def sfr_log(self, *, units: Units = "comoving", repeats: bool = False) -> xr.Dataset:
         """Read the run's log of star formation, `sfr.txt`, into memory.
 
@@ -599,6 +603,7 @@ class Box(TracedBox):
         return sfr_log(self._reader, units, repeats)
 
     @fill_docstring
+    @refusing_unknown_options
     def radii(
         self, species: str, *, units: Units = "comoving", device: Device = "auto"
     ) -> xr.DataArray:
@@ -660,6 +665,7 @@ class Box(TracedBox):
         return Particles(self._reader, name)
 
     @fill_docstring
+    @refusing_unknown_options
     def stream(
         self,
         species: str,
@@ -703,6 +709,7 @@ class Box(TracedBox):
         return FieldStream(self.species(species), names, vectors, where, units)
 
     @fill_docstring
+    @refusing_unknown_options
     def catalog_columns(self, kind: str, *, units: Units = "comoving") -> Catalog:
         """Open a halo catalog, to read its columns as plain arrays.
 
@@ -727,6 +734,7 @@ class Box(TracedBox):
         return Catalog(self._reader, kind, units)
 
     @fill_docstring
+    @refusing_unknown_options
     def halos(self, kind: str, ids: Any, *, units: Units = "comoving") -> ChosenHalos:
         """Open some Subfind halos or subhalos, to read their positions and radii.
 
@@ -781,6 +789,7 @@ class Box(TracedBox):
         """
         return make_apertures(self._reader, regions, units)
 
+    @refusing_unknown_options
     def stored_radii(
         self, kind: str, device: Device = "auto", near: "TargetRegions | None" = None
     ) -> np.ndarray:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 from camels_lake.box import physics
-from camels_lake.errors import UsageError, check_choice
+from camels_lake.errors import UsageError, check_choice, refusing_unknown_options
 from camels_lake.schema.codes import CODES
 from camels_lake.schema.fields import FIELDS, SPELLINGS, UNIT_SYSTEMS, Units
 from camels_lake.schema.maps import MAP_FIELDS
@@ -96,6 +96,7 @@ def registered_fields() -> dict[str, DerivedField]:
     return _registered
 
 
+@refusing_unknown_options
 def derived_field(
     *, units: str, system: Units = "comoving", version: int | str | None = None
 ) -> Callable[[F], F]:

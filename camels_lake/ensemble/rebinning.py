@@ -8,7 +8,7 @@ import xarray as xr
 
 from camels_lake import limits
 from camels_lake.ensemble.reduction import apply_along
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, refusing_unknown_options
 from camels_lake.query.coordinates import label_variable
 from camels_lake.query.joining.arrays import join_results
 from camels_lake.query.provenance.attributes import records_provenance
@@ -20,6 +20,7 @@ _SPECTRUM_COORDS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}
 _ROUNDING = 1e-9
 
 
+@refusing_unknown_options
 @records_provenance
 def rebin(*spectra: xr.DataArray | Sequence[xr.DataArray], bins: Bins = 20) -> Any:
     """Average power spectra over wider bins of k, weighting each old bin by its modes.

@@ -15,7 +15,13 @@ from camels_lake.ensemble.reduction import (
     own_runs,
     reduce_runs,
 )
-from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
+from camels_lake.errors import (
+    MissingDataError,
+    check_choice,
+    check_flags,
+    listing,
+    refusing_unknown_options,
+)
 from camels_lake.query.coordinates import label_variable, suite_of_result
 from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.query.suite_parts import run_numbers, split_suites
@@ -24,6 +30,7 @@ from camels_lake.schema.suites import RELEASE, known_parameters
 from camels_lake.schema.variations import ParameterSeries, one_parameter_series
 
 
+@refusing_unknown_options
 @records_provenance
 def response(
     result: ArrayOrDataset, *, relative: bool = False, method: Literal["local", "fit"] = "local"

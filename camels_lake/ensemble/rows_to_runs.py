@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from camels_lake.ensemble.row_groups import REDUCERS, RowGroups, Stretches
-from camels_lake.errors import UsageError, check_choice, listing
+from camels_lake.errors import UsageError, check_choice, listing, refusing_unknown_options
 from camels_lake.query.coordinates import GRID_DIMS, label_variable
 from camels_lake.query.joining.arrays import join_results
 from camels_lake.query.lake import Lake
@@ -34,6 +34,7 @@ _LONG_NAMES = {
 }
 
 
+@refusing_unknown_options
 @records_provenance
 def per_run(
     table: xr.Dataset | xr.DataArray | pd.DataFrame,

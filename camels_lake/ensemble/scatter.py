@@ -16,7 +16,13 @@ from camels_lake.ensemble.reduction import (
     own_runs,
     reduce_runs,
 )
-from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
+from camels_lake.errors import (
+    MissingDataError,
+    UsageError,
+    check_count,
+    check_flags,
+    refusing_unknown_options,
+)
 from camels_lake.query.coordinates import label_variable
 from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.query.suite_parts import suite_and_volume
@@ -25,6 +31,7 @@ from camels_lake.stats.arrays import nan_percentiles
 from camels_lake.stats.bins import checked_increasing
 
 
+@refusing_unknown_options
 @records_provenance
 def bands(result: ArrayOrDataset, *, percentiles: Sequence[float] = (16, 84)) -> ArrayOrDataset:
     """Take the median and two percentiles of a result over the runs of each set.
@@ -110,6 +117,7 @@ def _bands_of_part(lower: float, upper: float, is_table: bool, result: Any) -> A
     )
 
 
+@refusing_unknown_options
 @records_provenance
 def cosmic_variance(
     result: ArrayOrDataset, *, relative: bool = False, ddof: int = 1

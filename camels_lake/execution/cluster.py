@@ -17,7 +17,13 @@ from dask.utils import parse_bytes
 from distributed import Client
 
 from camels_lake import limits
-from camels_lake.errors import LakeError, ResourceError, UsageError, byte_size
+from camels_lake.errors import (
+    LakeError,
+    ResourceError,
+    UsageError,
+    byte_size,
+    refusing_unknown_options,
+)
 from camels_lake.execution.dashboard_auth import dashboard_link
 from camels_lake.execution.tls import ClusterSecurity
 from camels_lake.runtime.devices import Device, gpu_count, resolve_device
@@ -30,6 +36,7 @@ LEAST_WORKER_MEMORY = 250 * 10**6
 STOP_SECONDS = 15
 
 
+@refusing_unknown_options
 def cluster(
     *,
     workers: int | None = None,

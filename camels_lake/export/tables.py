@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from camels_lake.errors import UsageError, check_flags, require_extra
+from camels_lake.errors import UsageError, check_flags, refusing_unknown_options, require_extra
 from camels_lake.export.files import atomic_output, output_with_sidecar
 from camels_lake.query.provenance.attributes import provenance_of, provenance_text, record_attrs
 from camels_lake.query.table_boxes import RECORD
@@ -68,6 +68,7 @@ def to_pandas(table: xr.Dataset | xr.DataArray) -> pd.DataFrame:
     return frame
 
 
+@refusing_unknown_options
 def to_parquet(
     table: xr.Dataset | xr.DataArray, path: str | os.PathLike[str], *, overwrite: bool = False
 ) -> None:

@@ -14,6 +14,7 @@ from camels_lake.errors import (
     SourceError,
     UsageError,
     listing,
+    refusing_unknown_options,
     unknown_name,
 )
 from camels_lake.execution.tasks import run_each
@@ -41,6 +42,7 @@ from camels_lake.upkeep.report import Outcome, Report
 
 
 @fill_docstring
+@refusing_unknown_options
 def ingest(
     source: Location,
     lake: Location,

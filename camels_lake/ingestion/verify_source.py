@@ -20,6 +20,7 @@ from camels_lake.errors import (
     SourceError,
     UsageError,
     message_of,
+    refusing_unknown_options,
 )
 from camels_lake.execution.tasks import run_each
 from camels_lake.ingestion.announcing import announce_suites, announcing
@@ -97,6 +98,7 @@ class _ProductCheck:
 
 
 @fill_docstring
+@refusing_unknown_options
 def verify(
     lake: Location,
     source: Location | None = None,

@@ -10,7 +10,13 @@ import torch
 from dask.utils import parse_bytes
 
 from camels_lake import limits
-from camels_lake.errors import MissingDataError, UsageError, check_count, check_flags
+from camels_lake.errors import (
+    MissingDataError,
+    UsageError,
+    check_count,
+    check_flags,
+    refusing_unknown_options,
+)
 from camels_lake.learn.map_stream import MapStream
 from camels_lake.learn.sets.base import TrainingSet
 from camels_lake.learn.sets.graphs import GraphsSet
@@ -191,6 +197,7 @@ class _MapLoader(Loader):
                 yield Batch(*self._tensors(rows, x))
 
 
+@refusing_unknown_options
 def loader(
     data: TrainingSet,
     batch_size: int = 32,

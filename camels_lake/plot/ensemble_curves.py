@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError, check_count
+from camels_lake.errors import UsageError, check_count, refusing_unknown_options
 from camels_lake.plot.figures import axes_or_new
 from camels_lake.plot.labels import (
     axis_label,
@@ -27,6 +27,7 @@ _COUNTED_NOUNS = {"n_rows": "halo", "n_runs": "run"}  # what each of these coord
 
 
 @fill_docstring
+@refusing_unknown_options
 def bands(
     *summaries: xr.DataArray | xr.Dataset,
     names: Sequence[str] | None = None,
@@ -96,6 +97,7 @@ def bands(
 
 
 @fill_docstring
+@refusing_unknown_options
 def curve(
     values: xr.DataArray, *, name: str = "", label: str | None = None, ax: Axes | None = None
 ) -> Axes:
@@ -137,6 +139,7 @@ def curve(
 
 
 @fill_docstring
+@refusing_unknown_options
 def responses(
     slopes: xr.DataArray, *, most: int = 5, label: str | None = None, ax: Axes | None = None
 ) -> Axes:

@@ -5,12 +5,13 @@ import math
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from camels_lake.errors import check_count
+from camels_lake.errors import check_count, refusing_unknown_options
 
 UNKNOWN_COLOUR = "0.6"  # the grey of a value that is NaN
 _PANEL_WIDTH, _PANEL_HEIGHT = 5.6, 4.4  # inches
 
 
+@refusing_unknown_options
 def new_figure(columns: int = 1, rows: int = 1, title: str | None = None) -> Figure:
     """Make a figure with a grid of empty panels, without using pyplot.
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, refusing_unknown_options
 from camels_lake.plot.figures import add_panels, squarish_columns
 
 _MAX_POINTS = 200
@@ -17,6 +17,7 @@ _PANEL_INCHES = 3.8
 
 
 @fill_docstring
+@refusing_unknown_options
 def predictions(
     result: xr.Dataset, *, title: str | None = None, figure: Figure | None = None
 ) -> Figure:

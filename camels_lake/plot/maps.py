@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError, listing
+from camels_lake.errors import UsageError, listing, refusing_unknown_options
 from camels_lake.plot.figures import UNKNOWN_COLOUR, add_panels, axes_or_new, squarish_columns
 from camels_lake.plot.labels import (
     axis_label,
@@ -42,6 +42,7 @@ _KEY_STEPS = 64  # cells along each side of a composite's key
 
 
 @fill_docstring
+@refusing_unknown_options
 def image(
     field: xr.DataArray,
     *,
@@ -91,6 +92,7 @@ def image(
 
 
 @fill_docstring
+@refusing_unknown_options
 def panel(maps: xr.Dataset, *, columns: int | None = None, figure: Figure | None = None) -> Figure:
     """Draw every field of one slab side by side, each as `cl.plot.image` would.
 
@@ -135,6 +137,7 @@ def panel(maps: xr.Dataset, *, columns: int | None = None, figure: Figure | None
 
 
 @fill_docstring
+@refusing_unknown_options
 def composite(
     maps: xr.Dataset, *, density: Limits = None, temperature: Limits = None, ax: Axes | None = None
 ) -> Axes:

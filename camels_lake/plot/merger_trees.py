@@ -7,7 +7,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm, Normalize
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError, check_choice, check_count
+from camels_lake.errors import UsageError, check_choice, check_count, refusing_unknown_options
 from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new
 from camels_lake.plot.labels import axis_label
 from camels_lake.plot.scales import suits_log_axis
@@ -17,6 +17,7 @@ _MIN_AREA, _MAX_AREA = 6, 90  # of a dot, in points^2
 
 
 @fill_docstring
+@refusing_unknown_options
 def tree(
     subtree: xr.Dataset, *, hue: str | None = None, branches: int = 40, ax: Axes | None = None
 ) -> Axes:

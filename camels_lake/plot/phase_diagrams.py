@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Colormap
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, refusing_unknown_options
 from camels_lake.plot.figures import axes_or_new
 from camels_lake.plot.labels import axis_label, box_title
 from camels_lake.plot.scales import (
@@ -23,6 +23,7 @@ _MARGIN = 0.05  # on each side, as a fraction of the range of filled bins
 
 
 @fill_docstring
+@refusing_unknown_options
 def phase_diagram(
     diagram: xr.DataArray,
     *,

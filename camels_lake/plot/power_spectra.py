@@ -11,7 +11,7 @@ from matplotlib.colors import LogNorm, Normalize
 from matplotlib.lines import Line2D
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError, check_choice
+from camels_lake.errors import UsageError, check_choice, refusing_unknown_options
 from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new
 from camels_lake.plot.labels import axis_label, is_combined, parameter_label
 from camels_lake.plot.legends import named_parts
@@ -25,6 +25,7 @@ _MAX_TICKED_VALUES = 7  # with no more values than this, as in a 1P series, each
 
 
 @fill_docstring
+@refusing_unknown_options
 def spectra(
     power: xr.DataArray, *, hue: str | None = None, label: str | None = None, ax: Axes | None = None
 ) -> Axes:

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, refusing_unknown_options
 from camels_lake.plot.figures import add_panels
 from camels_lake.plot.labels import axis_label, wrap_before_units
 from camels_lake.plot.legends import NamedPart, named_parts
@@ -25,6 +25,7 @@ ProfilesByTable = dict[int, xr.DataArray]
 
 
 @fill_docstring
+@refusing_unknown_options
 def profiles(
     *tables: xr.Dataset, names: Sequence[str] | None = None, figure: Figure | None = None
 ) -> Figure:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import xarray as xr
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, refusing_unknown_options
 from camels_lake.query.provenance.attributes import with_provenance
 from camels_lake.query.provenance.recording import stored_provenance
 from camels_lake.results.dependencies import BoxKey
@@ -21,6 +21,7 @@ from camels_lake.upkeep.selecting import select_boxes
 
 
 @fill_docstring
+@refusing_unknown_options
 def kept_results(
     lake: Location,
     *,

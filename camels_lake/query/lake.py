@@ -56,6 +56,7 @@ if TYPE_CHECKING:
 
 
 @fill_docstring
+@refusing_unknown_options
 def open_lake(
     path_or_url: Location,
     *,
@@ -396,6 +397,7 @@ class Lake:
         """
         return self._listed.has_any(*checked_needs(product))
 
+    @refusing_unknown_options
     def having(self, *products: str, twins: bool = False) -> "Lake":
         """Select the runs and snapshots at which some box has all of these products.
 
@@ -427,6 +429,7 @@ class Lake:
         restricted = restrict_to_products(self._listed, checked_needs(products), twins)
         return Lake(restricted, self._cache)
 
+    @refusing_unknown_options
     def thin(self, *, runs: int | None = None, snapshots: int | None = None) -> "Lake":
         """Select a small sample of the runs and snapshots, for a quick look.
 
@@ -497,6 +500,7 @@ class Lake:
         coords = {name: index[name].variable for name in labels}
         return xr.Dataset({name: index[name].variable for name in names}, coords, index.attrs)
 
+    @refusing_unknown_options
     def fields(self, species: str, *, units: Units = "comoving") -> dict[str, str]:
         """Return the fields that can be read of a species or catalog, with the unit of each.
 
@@ -631,6 +635,7 @@ class Lake:
         return with_provenance(particles, record)
 
     @fill_docstring
+    @refusing_unknown_options
     def catalog(
         self,
         kind: str,

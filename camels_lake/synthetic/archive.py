@@ -17,6 +17,7 @@ from camels_lake.errors import (
     check_flags,
     is_number,
     listing,
+    refusing_unknown_options,
 )
 from camels_lake.runtime.memory import machine_memory
 from camels_lake.synthetic.codes.arepo import AREPO, SINGLE_PRECISION_AREPO
@@ -48,6 +49,7 @@ _COMPUTED_PRODUCTS = _CMD_PRODUCTS | {"pk"}
 _OPTIONAL_PRODUCTS = _COMPUTED_PRODUCTS | {"photometry"}
 
 
+@refusing_unknown_options
 def write_archive(
     root: str | os.PathLike[str],
     *,

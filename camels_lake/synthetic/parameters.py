@@ -8,7 +8,13 @@ from functools import cache
 import numpy as np
 
 from camels_lake import limits
-from camels_lake.errors import UsageError, check_choice, check_count, listing
+from camels_lake.errors import (
+    UsageError,
+    check_choice,
+    check_count,
+    listing,
+    refusing_unknown_options,
+)
 from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.synthetic.run_sets import SUITES, TNG, RunSet, TableColumn, find_run_set
 
@@ -33,6 +39,7 @@ _EXTREMES: tuple[Mapping[str, float], ...] = (
 _ZOOM_BLOCKS = (128, 128, 64, 64)
 
 
+@refusing_unknown_options
 def run_parameters(run: str, seed: int = 0, *, suite: str = TNG) -> dict[str, float]:
     """Return the parameters of a synthetic run, and the seed of its initial phases.
 

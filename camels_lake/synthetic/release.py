@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, refusing_unknown_options
 from camels_lake.synthetic.archive import plan_set, released_products, write_planned_set
 from camels_lake.synthetic.layout import mark_as_synthetic
 from camels_lake.synthetic.oddities import add_oddities
@@ -21,6 +21,7 @@ _FURTHER_RUNS = {
 }
 
 
+@refusing_unknown_options
 def write_release(root: str | os.PathLike[str], *, particles: int = 14, seed: int = 0) -> None:
     """Write a synthetic miniature of the whole public release, to try an ingestion on.
 

@@ -13,7 +13,14 @@ import msgspec
 import numpy as np
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import DamagedLakeError, MissingDataError, UsageError, check_flags, listing
+from camels_lake.errors import (
+    DamagedLakeError,
+    MissingDataError,
+    UsageError,
+    check_flags,
+    listing,
+    refusing_unknown_options,
+)
 from camels_lake.results.dependencies import stored_twins
 from camels_lake.results.kept_results.writing import KeepPlan
 from camels_lake.schema.choices import NameChoice, NumberChoice, select_names
@@ -45,6 +52,7 @@ _TwinsByRun = dict[RunKey, list[RunKey]]  # each hydro run's possible twins, bes
 
 
 @fill_docstring
+@refusing_unknown_options
 def drop_particles(
     lake: Location,
     *,

@@ -8,7 +8,14 @@ from contextlib import suppress
 from datetime import timedelta
 
 from camels_lake.box.reader import Dependencies
-from camels_lake.errors import DamagedLakeError, StorageError, UsageError, check_flags, listing
+from camels_lake.errors import (
+    DamagedLakeError,
+    StorageError,
+    UsageError,
+    check_flags,
+    listing,
+    refusing_unknown_options,
+)
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.caching.cleanup import remove_dead_results
 from camels_lake.results.dependencies import InputFinder, irreplaceable_boxes
@@ -47,6 +54,7 @@ _TAGGED_CHECKPOINT = re.compile(
 _DOWNLOAD_LOCK = re.compile(r"(scratch/download-[^/]+-[0-9a-f]{12})\.lock")
 
 
+@refusing_unknown_options
 def gc(
     lake: Location, *, grace: str | timedelta | int = DEFAULT_GRACE, dry_run: bool = False
 ) -> Freed:

@@ -1,7 +1,7 @@
 """`migrate`: bringing a lake of an earlier format up to the current one."""
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import DamagedLakeError, listing
+from camels_lake.errors import DamagedLakeError, listing, refusing_unknown_options
 from camels_lake.results.caching.layout import FORMAT_1
 from camels_lake.results.dependencies import dropped_products
 from camels_lake.results.kept_results.writing import KeepPlan
@@ -13,6 +13,7 @@ from camels_lake.upkeep.listing_checks import repair_listing
 
 
 @fill_docstring
+@refusing_unknown_options
 def migrate(lake: Location, *, cache: Location | None = None) -> int:
     """Upgrade a lake to the current format, and record the results of all dropped data in its log.
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from camels_lake.errors import OutdatedError, UsageError, listing
+from camels_lake.errors import OutdatedError, UsageError, listing, refusing_unknown_options
 from camels_lake.schema.products import KEPT_RESULTS
 from camels_lake.store.log import CommitLog, Tag
 from camels_lake.store.states import (
@@ -30,6 +30,7 @@ class OpenLake(Protocol):
         """The selection of each suite and volume."""
 
 
+@refusing_unknown_options
 def tag(lake: Location | OpenLake, name: str, *, at: At = None) -> Tag:
     """Name the present state of a lake, so that `cl.open_lake(lake, at=name)` always opens it.
 

@@ -1,5 +1,7 @@
 """Mistakes that would give a wrong number without an error, and the conveniences of a `Lake`."""
 
+import inspect
+
 import numpy as np
 import pytest
 import xarray as xr
@@ -223,3 +225,17 @@ def test_fields_of_a_source_are_listed_without_fetching_them(demo_folder, lake, 
 def test_a_statistic_of_a_lake_points_to_apply(one):
     with pytest.raises(cl.UsageError, match=r"lake.apply\(cl.stats.halo_mass_function"):
         cl.stats.halo_mass_function(one)
+
+
+def test_every_public_function_names_the_option_that_a_typo_is_nearest(one):
+    modules = [cl, cl.plot, cl.ensemble, cl.synthetic]
+    functions = [getattr(module, name) for module in modules for name in module.__all__]
+    functions += [one.catalog, one.thin, one.maps, one.box().catalog, one.box().stream]
+    checked = 0
+    for function in filter(inspect.isroutine, functions):
+        *_, last = [None, *inspect.signature(function).parameters.values()]
+        if last and last.default is not last.empty and function is not cl.figure_script:
+            with pytest.raises(cl.UsageError, match=f"^[^\\n]*Did you mean '{last.name}'.$"):
+                function(**{last.name + last.name[-1]: 0})
+            checked += 1
+    assert checked > 30

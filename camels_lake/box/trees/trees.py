@@ -24,7 +24,14 @@ from camels_lake.box.trees.histories import (
     labelled,
 )
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, UsageError, check_choice, counted, listing
+from camels_lake.errors import (
+    MissingDataError,
+    UsageError,
+    check_choice,
+    counted,
+    listing,
+    refusing_unknown_options,
+)
 from camels_lake.runtime.text_encoding import encode_text
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import UNIT_SYSTEMS, Units
@@ -98,6 +105,7 @@ class Trees:
         return [dim for dim, names in self._choices.items() if not isinstance(names, str)]
 
     @fill_docstring
+    @refusing_unknown_options
     def main_branch(
         self,
         start: Start,
@@ -136,6 +144,7 @@ class Trees:
         )
 
     @fill_docstring
+    @refusing_unknown_options
     def descendants(
         self,
         start: Start,
@@ -172,6 +181,7 @@ class Trees:
         )
 
     @fill_docstring
+    @refusing_unknown_options
     def subtree(
         self,
         start: Start,
@@ -213,6 +223,7 @@ class Trees:
         return self._finished(table, "subtree", start, fields=fields, units=units, missing=missing)
 
     @fill_docstring
+    @refusing_unknown_options
     def mergers(
         self,
         start: Start,

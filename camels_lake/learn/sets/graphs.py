@@ -9,7 +9,13 @@ from scipy.spatial import KDTree
 
 from camels_lake import limits
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import MissingDataError, UsageError, is_positive, listing
+from camels_lake.errors import (
+    MissingDataError,
+    UsageError,
+    is_positive,
+    listing,
+    refusing_unknown_options,
+)
 from camels_lake.learn.sets.base import Arrays, TrainingSet, mean_and_std, standardise
 from camels_lake.learn.sets.labelled_boxes import (
     LabelledBoxes,
@@ -223,6 +229,7 @@ class GraphsSet(TrainingSet):
 
 
 @fill_docstring
+@refusing_unknown_options
 def graphs_set(
     lake: Lake,
     linking_length: float = 1.25,

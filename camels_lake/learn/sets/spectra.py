@@ -11,7 +11,14 @@ from numpy.typing import ArrayLike
 from camels_lake import limits
 from camels_lake.docstrings import fill_docstring
 from camels_lake.ensemble.rebinning import rebin
-from camels_lake.errors import MissingDataError, UsageError, check_flags, is_positive, listing
+from camels_lake.errors import (
+    MissingDataError,
+    UsageError,
+    check_flags,
+    is_positive,
+    listing,
+    refusing_unknown_options,
+)
 from camels_lake.learn.sets.base import Arrays, TrainingSet, mean_and_std, standardise
 from camels_lake.learn.sets.labelled_boxes import (
     LabelledBoxes,
@@ -65,6 +72,7 @@ class SpectraSet(TrainingSet):
         return spectra_set
 
 
+@refusing_unknown_options
 def box_bins(size: float, k_max: float = K_MAX) -> np.ndarray:
     """Return the edges of the wavenumber bins in which a box of a given size is measured.
 
@@ -180,6 +188,7 @@ def spectra_set(
 
 
 @fill_docstring
+@refusing_unknown_options
 def spectra_set_of_arrays(
     k: ArrayLike,
     power: ArrayLike,

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 import xarray as xr
 
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, refusing_unknown_options
 from camels_lake.results.statistics.statistic import (
     Definition,
     Statistic,
@@ -25,6 +25,7 @@ def statistic(definition: Definition, /, **declarations: Any) -> Statistic: ...
 def statistic(**declarations: Any) -> Callable[[Definition], Statistic]: ...
 
 
+@refusing_unknown_options
 def statistic(  # type: ignore[misc]
     definition: Definition | None = None,
     /,
