@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
@@ -566,13 +567,9 @@ class Box(TracedBox):
             reader.record_dependency(PARAMETERS)
         else:
             run = Run(*run.key, run.set, cosmology={})
-        runs, outputs = {run.name: run}, [reader.snapshot]
-
-        def reader_with_trees(run_name: str) -> BoxReader | None:
-            """Return this box's reader, whatever the name, or None if it lacks these trees."""
-            return reader if reader.has(kind) else None
-
-        return Trees(kind, run.suite, run.volume, runs, reader_with_trees, lambda: outputs)
+        reader_of = partial(_reader_with_trees, reader, kind)
+        outputs = partial(list, [reader.snapshot])  # Unlike closures, these can be pickled.
+        return Trees(kind, run.suite, run.volume, {run.name: run}, reader_of, outputs)
 
     def sfr_log(self, *, units: Units = "comoving", repeats: bool = False) -> xr.Dataset:
         """Read the run's log of star formation, `sfr.txt`, into memory.
@@ -1035,3 +1032,8 @@ class BoxList(Sequence[Box]):
         >>> def largest_side(boxes: cl.box.BoxList) -> float:
         ...     return boxes.indexed("snapshot", "box_size").max()
         """
+
+
+def _reader_with_trees(reader: BoxReader, kind: str, run_name: str) -> BoxReader | None:
+    """Return a box's reader, whatever the run's name, or None if it lacks these trees."""
+    return reader if reader.has(kind) else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, tags, upkeep
+from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, sql, tags, upkeep
 from camels_lake.errors import LakeError
 
 
@@ -49,6 +49,7 @@ _COMMANDS = (
     upkeep.drop,
     upkeep.migrate,
     catalog.catalog,
+    sql.sql,
     spectra.spectra,
     maps.maps,
     maps.export,

@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import cloudpickle
 import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
+from camels_lake.query.suite_parts import has_run, run_numbers
+from camels_lake.schema.products import ROW
 from camels_lake.stats.arrays import nan_percentiles
 
 ArrayOrDataset = TypeVar("ArrayOrDataset", xr.DataArray, xr.Dataset)
@@ -14,13 +17,37 @@ ArrayOrDataset = TypeVar("ArrayOrDataset", xr.DataArray, xr.Dataset)
 
 def check_has_runs(result: object) -> None:
     """Raise a UsageError unless `result` is an xarray object over `run`, with the runs' sets."""
+    actual_dims = getattr(result, "dims", ())
     if isinstance(result, xr.DataArray | xr.Dataset):
         if "run" in result.dims and {"run", "set"} <= set(result.coords):
             return
         actual = f"one over {tuple(result.dims)}"
     else:
         actual = type(result).__name__
-    raise UsageError(f"Expected a result over `run`, with the runs' labels, not {actual}.")
+    advice = " `cl.ensemble.per_run` makes one from a table." if ROW in actual_dims else ""
+    raise UsageError(f"Expected a result over `run`, with the runs' labels, not {actual}.{advice}")
+
+
+def own_runs(part: ArrayOrDataset) -> ArrayOrDataset:
+    """Return the part of one suite and volume without the runs that only other ones have.
+
+    Raises a UsageError if two different runs have one name, as when `xr.concat` has joined two
+    suites and kept the labels of the first.
+    """
+    kept = has_run(part) & part["set"].notnull().values  # `xr.concat` fills in NaN for a set
+    if not kept.all():
+        part = part.isel(run=kept)
+    names = part["run"].values
+    _, first, same = np.unique(names, return_index=True, return_inverse=True)
+    if len(first) < len(names):
+        for name, values in run_numbers(part).items():
+            if not np.array_equal(values, values[first[same]], equal_nan=True):
+                raise UsageError(
+                    f"This result has runs of one name that differ in {name}, and nothing says "
+                    "which suite or volume each is from. Open the lake with suite=[...] or "
+                    'volume=[...], or join results with xr.concat(results, "suite").'
+                )
+    return part
 
 
 def reduce_runs(
@@ -43,6 +70,23 @@ def reduce_runs(
     return summary
 
 
+class _Picklable:
+    """A nested function that `pickle` can save, so that the lazy results that call it can be."""
+
+    def __init__(self, function: Callable[[np.ndarray], np.ndarray]) -> None:
+        self._function, self.__name__ = function, function.__name__  # Dask names tasks after it
+
+    def __call__(self, values: np.ndarray) -> np.ndarray:
+        return self._function(values)
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(self._function)
+
+    def __setstate__(self, state: bytes) -> None:
+        self._function = cloudpickle.loads(state)
+        self.__name__ = self._function.__name__
+
+
 def apply_along(
     function: Callable[[np.ndarray], np.ndarray],
     values: xr.DataArray,
@@ -55,7 +99,7 @@ def apply_along(
     `function` gets that dimension as the last axis, and returns floats with `new_size` there.
     """
     return xr.apply_ufunc(
-        function,
+        _Picklable(function),
         values,
         input_core_dims=[[old_dim]],
         output_core_dims=[[new_dim]],

@@ -1,8 +1,10 @@
 """Dividing lazy arrays into chunks along their first axis."""
 
 import math
+from typing import Any
 
 import dask.array as da
+import xarray as xr
 
 from camels_lake.results.result import ResultVariable
 
@@ -23,3 +25,18 @@ def row_slices(length: int, step: int) -> list[slice]:
 def evenly_chunked(array: da.Array, rows: int) -> da.Array:
     """Return an array rechunked to `rows` rows a chunk, since Zarr can store only equal chunks."""
     return array.rechunk({0: rows}, method="tasks") if len(array) else array[:0]
+
+
+def with_appendable_chunks(result: Any) -> Any:
+    """Ask Zarr to store each run of a lazy result in its own chunks, in place, and return it.
+
+    A brief statistic computes several runs in a chunk. If the store had those chunks, xarray would
+    refuse to append other runs, whose chunks would overlap them.
+    """
+    variables = result.variables if isinstance(result, xr.Dataset) else result.coords.variables
+    for variable in [*variables.values(), *([] if isinstance(result, xr.Dataset) else [result])]:
+        if variable.chunks and "run" in variable.dims:
+            sizes = dict(zip(variable.dims, map(max, variable.chunks), strict=True))
+            if sizes["run"] > 1 and all(sizes.values()):
+                variable.encoding["chunks"] = tuple((sizes | {"run": 1}).values())
+    return result

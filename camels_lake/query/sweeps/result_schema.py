@@ -8,6 +8,7 @@ import numpy as np
 
 from camels_lake.errors import UsageError, listing
 from camels_lake.results.result import Result, ResultVariable
+from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.products import ROW
 
 _RESERVED_NAMES = {"run", "snapshot", "set", "redshift"}
@@ -67,7 +68,7 @@ class ResultSchema:
             """
             dtype = variable.data.dtype
             if dtype.kind == "U":
-                dtype = np.dtype(object)
+                dtype = TEXT
             elif gaps and not is_table and dtype.kind in "biu":
                 dtype = np.dtype(float)
             return np.broadcast_to(np.zeros((), dtype), variable.data.shape)
@@ -144,7 +145,7 @@ class ResultSchema:
         units, expected_units = variable.attrs.get("units"), example.attrs.get("units")
         if units and expected_units and units != expected_units:
             raise UsageError(f"{label} has {key} in {units}, but {expected_units} is expected.")
-        if key in self.shared and not _labels_match(variable.values, example.values):
+        if key in self.shared and not labels_match(variable.values, example.values):
             origin = "template" if self.from_template else "first box"
             raise UsageError(f"{label} has other values of {key} than the {origin} has.")
         return variable
@@ -175,7 +176,7 @@ def _has_named_dims(dims: tuple[str, ...]) -> bool:
     return not all(re.fullmatch(r"(.*_)?dim_\d+", dim) for dim in dims)
 
 
-def _labels_match(one: np.ndarray, other: np.ndarray) -> bool:
+def labels_match(one: np.ndarray, other: np.ndarray) -> bool:
     """Return whether two coordinates are equal, allowing for rounding errors in floats."""
     if np.array_equal(one, other):  # the usual case, and ten times as quick to find
         return True
