@@ -17,8 +17,8 @@ from camels_lake.ensemble.reduction import (
 )
 from camels_lake.errors import MissingDataError, check_choice, check_flags, listing
 from camels_lake.query.coordinates import label_variable, suite_of_result
+from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.query.suite_parts import run_numbers, split_suites
-from camels_lake.results.provenance.attributes import records_provenance
 from camels_lake.schema.parameters import Parameter
 from camels_lake.schema.suites import RELEASE, known_parameters
 from camels_lake.schema.variations import ParameterSeries, one_parameter_series
@@ -81,7 +81,7 @@ def _response_of_part(relative: bool, method: str, result: Any) -> Any:
     """Return the derivatives of the result of one suite and volume."""
     runs = result["run"].values.tolist()
     suite = suite_of_result(result)
-    all_series = one_parameter_series(runs, run_numbers(result), suite)
+    all_series = one_parameter_series(runs, run_numbers(result, every=True), suite)
     if not all_series:
         raise MissingDataError(f"None of these runs varies one parameter: {listing(runs)}.")
     described = [known_parameters(suite).get(series.name) for series in all_series]

@@ -12,9 +12,9 @@ from camels_lake.errors import UsageError, check_choice, listing
 from camels_lake.query.coordinates import GRID_DIMS, label_variable
 from camels_lake.query.joining.arrays import join_results
 from camels_lake.query.lake import Lake
+from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.table_boxes import RECORD, TableRecord, read_record, record_of_lake
-from camels_lake.results.provenance.attributes import records_provenance
 from camels_lake.schema.products import ROW, WHOLE_RUN
 
 Reduction = Literal["count", "sum", "mean", "median", "min", "max", "std"]
@@ -256,11 +256,11 @@ def _checked_by(table: Any, by: str | None, labels: list[str]) -> list[str]:
 
 
 def _along_rows(table: Any, name: str) -> xr.Variable:
-    """Return a column of labels, or a scalar label repeated for each row without copying it."""
+    """Return a column of labels, or a scalar that labels all rows. `run` is always a column."""
     column = table[name].variable
     if column.dims not in ((), (ROW,)):
         raise UsageError(f"The table's {name} lies over {column.dims}, but `row` is expected.")
-    return column.set_dims({ROW: table.sizes[ROW]})
+    return column.set_dims({ROW: table.sizes[ROW]}) if name == "run" else column
 
 
 def _columns(table: Any, cells: _Cells, keep_all: bool) -> Any:

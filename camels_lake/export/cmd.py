@@ -15,11 +15,11 @@ import xarray as xr
 from camels_lake.errors import MissingDataError, UsageError, check_flags, listing
 from camels_lake.export.files import check_output_path, report_write_errors, staging_folder
 from camels_lake.query.lake import Lake
+from camels_lake.query.provenance.attributes import provenance_text
 from camels_lake.query.provenance.files import sidecar_of
-from camels_lake.results.provenance.attributes import provenance_text
 from camels_lake.schema.maps import MAP_FIELDS, SIX_PARAMETER_LABELS, SIX_PARAMETER_SETS
 from camels_lake.schema.outputs import ListedOutputs
-from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key
+from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key, suite_amplitudes
 
 _HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau")]  # the 13 that CMD has
 _CMD_SUITE_NAMES = {suite: name for name, suite in RELEASE.cmd_suites.items()}
@@ -68,7 +68,7 @@ def export_cmd(
     Returns
     -------
     list of pathlib.Path
-        The files written: the arrays, and then the labels.
+        The files written: the arrays, then the labels, and then the arrays' provenance.
 
     Examples
     --------
@@ -95,7 +95,7 @@ def export_cmd(
         array_files |= arrays
         provenances |= texts
     _write_files(Path(folder), label_files, array_files, provenances, 3 if grids else 2, overwrite)
-    return [*array_files, *label_files]
+    return [*array_files, *label_files, *provenances]
 
 
 def _files_of_suite(
@@ -123,7 +123,7 @@ def _files_of_suite(
         arrays = _arrays_by_path(
             result, folder, f"{cmd_suite}_{set_name}", selection.listed_outputs
         )
-        texts = _label_texts(one_set.index, np.atleast_1d(result.run).tolist())
+        texts = _label_texts(_stated_index(one_set), np.atleast_1d(result.run).tolist())
         labels = {folder / f"params_{set_name}_{cmd_suite}{end}": texts[end] for end in texts}
         if _changed_files(labels):
             _check_none_mislabelled(folder, cmd_suite, set_name, arrays)
@@ -142,6 +142,13 @@ def _cmd_suite_name(suite: str) -> str:
 def _sort_runs(lake: Lake) -> Lake:
     """Return the selection with each run once, in natural order, so that LH_2 precedes LH_10."""
     return lake.sel(run=sorted(set(np.atleast_1d(lake.index.run).tolist()), key=natural_key))
+
+
+def _stated_index(lake: Lake) -> xr.Dataset:
+    """Return the index without the amplitudes that are only derived, which are no CMD labels."""
+    selection = lake._selection
+    stated = {name for run in selection.runs for name in run.parameters}
+    return lake.index.drop_vars(suite_amplitudes(selection.suite).keys() - stated, errors="ignore")
 
 
 def _arrays_by_path(

@@ -65,13 +65,13 @@ def counts(lake, variables=1):
 @contextmanager
 def tasks_made():
     """Yield a set that gains the key of each task that a `LazyLayer` makes."""
-    keys, make = set(), LazyLayer._task
+    keys, make = set(), LazyLayer.task
 
     def recording_task(layer, key):
         keys.add(key)
         return make(layer, key)
 
-    with mock.patch.object(LazyLayer, "_task", recording_task):
+    with mock.patch.object(LazyLayer, "task", recording_task):
         yield keys
 
 

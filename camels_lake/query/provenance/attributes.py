@@ -34,7 +34,6 @@ T = TypeVar("T")
 R = TypeVar("R", xr.DataArray, xr.Dataset)
 
 _LABELS = "suite", "volume", "run", "snapshot"
-_DIMS_OF_OBJECTS = *_LABELS, ROW, "particle"  # which grow only if results are joined
 
 
 def describe(
@@ -151,7 +150,7 @@ def provenance_of(result: Any) -> Provenance | None:
     """
     if not isinstance(result, xr.DataArray | xr.Dataset | pd.DataFrame):
         return None
-    holders = [(result.attrs, None)]
+    holders: list[tuple[dict[Any, Any], Any]] = [(result.attrs, None)]
     if isinstance(result, xr.Dataset):
         holders += [(result.variables[name].attrs, name) for name in result.data_vars]
     records: dict[str, Provenance | None] = {}
@@ -198,7 +197,7 @@ def _has_sizes(record: Provenance, result: xr.DataArray | pd.DataFrame) -> bool:
     sizes = {ROW: len(result)} if isinstance(result, pd.DataFrame) else result.sizes
     for dim, size in sizes.items():
         if dim in record.sizes:
-            if dim in _DIMS_OF_OBJECTS and size > record.sizes[str(dim)]:
+            if size > record.sizes[str(dim)]:
                 return False
         elif dim in _LABELS:  # as after groupby("run")
             if size > len(_recorded_labels(record, str(dim))):
