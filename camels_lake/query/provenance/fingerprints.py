@@ -4,6 +4,7 @@ They use each product's `content_id`, which stays the same when fields are added
 """
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import msgspec
 import numpy as np

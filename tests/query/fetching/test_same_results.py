@@ -6,13 +6,14 @@ import xarray as xr
 
 import camels_lake as cl
 from tests.helpers.built_in_statistics import AT_LAST_SNAPSHOT, BUILT_IN, OPTIONS
+from tests.helpers.results import bare
 
 
 def assert_same(found, expected):
     """Compare values, labels and attributes, allowing only for the order of threads' sums."""
     found, expected = found.compute(), expected.compute()
     xr.testing.assert_allclose(found, expected, rtol=1e-6)
-    assert found.attrs == expected.attrs
+    assert bare(found).attrs == bare(expected).attrs
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

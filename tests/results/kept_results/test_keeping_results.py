@@ -15,6 +15,7 @@ from camels_lake.runtime.environment import cache_folder
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Folder
 from camels_lake.upkeep import drop
+from tests.helpers.results import bare
 from tests.helpers.source_and_lake import SourceAndLake, gas_mass, image, once_before
 from tests.helpers.web_server import serve_folder
 
@@ -219,7 +220,7 @@ def test_results_are_read_without_their_query(site):
         np.testing.assert_array_equal(found[name][name], values)
     labels = {"suite": "IllustrisTNG", "volume": "L25n256", "run": "CV_0", "snapshot": 61}
     recipe = "image(shift=3), version 1"
-    assert found["image"].attrs == labels | {"recipe": recipe, "outdated": 0}
+    assert bare(found["image"]).attrs == labels | {"recipe": recipe, "outdated": 0}
     site.write(seed=1)
     site.ingest(fields="mass")
     assert [each.outdated for each in cl.kept_results(site.lake)] == [1, 1]
