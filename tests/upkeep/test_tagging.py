@@ -166,6 +166,19 @@ def test_an_earlier_commit_and_the_state_of_an_open_lake_can_be_tagged(site):
     assert list(cl.tags(opened)) == ["second", "again"]
 
 
+def test_a_list_of_suites_opens_at_a_tag_and_its_results_say_so(site):
+    other = pytest.approx(site.write(seed=2, suite="Mine"))
+    site.ingest(fields="mass")
+    cl.tag(site.lake, "paper")
+    correct(site)
+    cl.gc(site.lake, grace=0)
+    suites = ["IllustrisTNG", "Mine"]
+    then = site.open(at="paper", suite=suites)
+    masses = then.apply(gas_mass, version=1).compute()
+    assert masses.values.tolist() == [site.first, other]
+    assert cl.is_current(masses, then) and not cl.is_current(masses, site.open(suite=suites))
+
+
 def test_a_tag_is_never_moved(site):
     made = cl.tag(site.lake, "paper")
     assert cl.tag(site.lake, "paper") == made
