@@ -136,7 +136,7 @@ def _results_in(value: object) -> list[object]:
 def joined_record(records: Sequence[Provenance | None]) -> Provenance:
     """Return one record for several: of one query if they differ only in their inputs."""
     known = [record for record in records if record]
-    queries = [msgspec.structs.replace(record, inputs=[], sizes={}, gaps={}) for record in known]
+    queries = [msgspec.structs.replace(record, inputs=[], sizes=None, gaps={}) for record in known]
     if known and len(known) == len(records) and all(query == queries[0] for query in queries):
         inputs = [each for record in known for each in record.inputs]
         return msgspec.structs.replace(known[0], inputs=inputs)
@@ -194,6 +194,8 @@ def _has_sizes(record: Provenance, result: xr.DataArray | pd.DataFrame) -> bool:
 
     `xr.concat` and appending to Zarr keep the attributes of only one of the parts.
     """
+    if record.sizes is None:
+        return True
     sizes = {ROW: len(result)} if isinstance(result, pd.DataFrame) else result.sizes
     for dim, size in sizes.items():
         if dim in record.sizes:
@@ -202,7 +204,7 @@ def _has_sizes(record: Provenance, result: xr.DataArray | pd.DataFrame) -> bool:
         elif dim in _LABELS:  # as after groupby("run")
             if size > len(_recorded_labels(record, str(dim))):
                 return False
-        elif record.sizes and size > 1:
+        elif size > 1:
             return False
     return True
 

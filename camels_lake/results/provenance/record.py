@@ -55,7 +55,8 @@ class Provenance(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     code_hash: str
     inputs: list[Inputs] = []
     terms: list["Provenance | None"] = []  # None for a term whose origin is not known
-    sizes: dict[str, int] = {}  # of the result's dimensions, to tell if others were joined to it
+    # The lengths of the result's dimensions, which tell if others were joined to it.
+    sizes: dict[str, int] | None = None
     gaps: dict[str, list[str | int]] = {}  # its runs, suites and so on of which it has no input
 
     @classmethod

@@ -215,6 +215,7 @@ def test_no_combination_passes_for_one_of_its_terms(project, results):
         "runs": xr.concat([one, other], "run"),
         "second run": xr.concat([one, other], "run").isel(run=1),
         "stacked": xr.concat([new, power], "state"),
+        "scalars": xr.concat([project.open().apply(gas_mass, 0.0)] * 2, "state"),
         "repeated": xr.concat([new, power], "run"),
         "merged": xr.Dataset({"twins": twins, "power": power}),
         "column": halos.assign(mass=halos.GroupMass / power.mean()),
