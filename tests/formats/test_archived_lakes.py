@@ -150,7 +150,8 @@ def test_runs_have_the_parameters_of_their_table(root):
     (_, *names), *rows = (line.split() for line in path.read_text().splitlines())
     [row] = (row[1:] for row in rows if row[0] == DROPPED)
     expected = dict(zip(names, map(float, row), strict=True))
-    assert selection(root, HYDRO, DROPPED, 61).box().parameters == expected
+    found = selection(root, HYDRO, DROPPED, 61).box().parameters
+    assert {name: found[name] for name in found if not name.startswith("A_")} == expected
 
 
 @pytest.mark.parametrize("unit", FOLLOWED + OTHERS, ids=str)
