@@ -24,7 +24,6 @@ from camels_lake.errors import (
     counted,
     refusing_unknown_options,
 )
-from camels_lake.query.coordinates import suite_coordinates
 from camels_lake.query.index import index_of
 from camels_lake.query.provenance.attributes import with_provenance
 from camels_lake.query.provenance.recording import particles_provenance
@@ -629,7 +628,6 @@ class Lake:
         frozen = Lake(self._selection.with_user_fields(), self._cache)
         box, token = frozen._single_box((SNAPSHOT,)), selection_token(frozen._selection)
         particles = lazy_particles(box, token, species, fields, units, region, recenter)
-        particles = particles.assign_coords(suite_coordinates(frozen._selection))
         options = {"species": species, "fields": fields, "units": units, "recenter": recenter}
         record = particles_provenance(frozen._selection.requiring((SNAPSHOT,)), options | region)
         return with_provenance(particles, record)

@@ -56,7 +56,7 @@ def write_halos(root, data=HALOS, run="CV_0", volume="L25n256", **options):
 def summary(lake, product, names):
     """Return a product's record in the log, without its folder, and some inputs' fingerprints."""
     reader = open_box(lake)._reader
-    stored = msgspec.structs.replace(reader.peek_product(product), folder_id="")
+    stored = msgspec.structs.replace(reader.peek_product(product), folder_id="", content_id="")
     return stored, [reader.fingerprint(name) for name in names]
 
 

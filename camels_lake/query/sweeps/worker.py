@@ -13,6 +13,7 @@ from camels_lake.box.supply import AbsentError
 from camels_lake.box.tracing import reader_of, trace, with_empty_trace
 from camels_lake.errors import DamagedLakeError, ResourceError, UsageError
 from camels_lake.execution.active import active_worker
+from camels_lake.execution.dashboard_events import sanitise
 from camels_lake.execution.task_reports import TaskReporter
 from camels_lake.execution.tasks import portable_exception, prepare_process, warn_user
 from camels_lake.query.failed_blocks import FailedBlock
@@ -124,7 +125,7 @@ def compute_box(
             warn_user(f"{spec.result_label(box)} failed, and is left out: {error}")
         else:
             if active_worker():  # On a cluster, `persist` returns before any box can fail.
-                warn_user(f"{spec.result_label(box)} failed, so its values will raise: {error}")
+                warn_user(sanitise(f"{spec.result_label(box)} failed: {error}"))
             error.add_note('Pass errors="nan" to go on without the boxes that fail.')
         return BoxOutcome(box, portable_exception(error))
 

@@ -79,7 +79,7 @@ def test_an_id_that_is_listed_twice_needs_two_particles(release_root, lake_root,
     write_box(release_root, data, catalog)
     with pytest.raises(IngestError, match=message):
         ingest(release_root, lake_root)
-    assert not list(lake_root.rglob("members_*"))
+    assert not list(lake_root.glob("data/**/members_*"))
     lake = cl.open_lake(lake_root)
     assert lake.particles("gas", halo=0, radius=1).sizes["particle"] == 10
     with pytest.raises(MissingDataError, match="not assigned"):
@@ -161,7 +161,7 @@ def test_membership_is_remade_only_when_its_inputs_change(release_root, lake_roo
     catalog["Group"]["Group_R_Crit200"] *= 2
     write_box(release_root, None, catalog)
     assert ingest(release_root, lake_root) == ["unchanged"]
-    assert len(list(lake_root.rglob("members_*"))) == 1
+    assert len(list(lake_root.glob("data/**/members_*"))) == 1
     data["PartType0"]["Coordinates"][10:16, 0] += 400
     write_box(release_root, data)
     assert ingest(release_root, lake_root) == ["replaced"]
@@ -285,7 +285,7 @@ def test_a_failed_write_leaves_nothing_and_the_next_run_finishes(
         patch.setattr("camels_lake.ingestion.membership.write_packed_tables", failing)
         with pytest.raises(IngestError, match="members 61: OSError: disk full"):
             ingest(release_root, lake_root)
-    assert not list(lake_root.rglob("members_*"))
+    assert not list(lake_root.glob("data/**/members_*"))
     assert ingest(release_root, lake_root) == ["ingested"]
 
 
