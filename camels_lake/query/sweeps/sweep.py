@@ -95,9 +95,9 @@ def sweep(
         fetched = fetch_together([p.selection for p in plans], f"The labels of {statistic.id}")
         for plan, selection in zip(plans, fetched, strict=True):
             plan.selection = selection
+    parts = _part_sweeps(plans, cache, settings)
     for warning in dict.fromkeys(filter(None, (plan.call.caching_warning for plan in plans))):
         warn_user(warning)
-    parts = _part_sweeps(plans, cache, settings)
     result = _joined_parts(listed, parts, settings)
     calls = [part.plan.call for part in parts]
     selections = with_unread_parts(listed, [part.plan.selection for part in parts])
