@@ -291,10 +291,13 @@ def test_dead_worker_fails_only_its_item(client):
     outcomes = dict(run_items(lambda n: os._exit(1) if n == 1 else n, range(5)))
     assert isinstance(outcomes.pop(1), cl.ResourceError)
     assert outcomes == {0: 0, 2: 2, 3: 3, 4: 4}
-    failures = client.run_on_scheduler(
-        lambda dask_scheduler: dask_scheduler.plugins["camels-lake-activity"].failures.current
-    )
-    assert [failure.activity for failure in failures.values()][-2:] == ["worker", "try-item"]
+
+    def last_failures(dask_scheduler):
+        failures = dask_scheduler.plugins["camels-lake-activity"].failures.current
+        return {failure.activity for failure in list(failures.values())[-2:]}
+
+    # The client's report is on its way, and may overtake the news of the death.
+    wait_until(lambda: client.run_on_scheduler(last_failures) == {"worker", "try-item"})
 
 
 def test_a_restart_replaces_the_worker_and_keeps_the_dashboard(client):

@@ -25,8 +25,8 @@ def statistic(definition: Definition, /, **declarations: Any) -> Statistic: ...
 def statistic(**declarations: Any) -> Callable[[Definition], Statistic]: ...
 
 
-@refusing_unknown_options
-def statistic(  # type: ignore[misc]
+@refusing_unknown_options  # type: ignore[misc]
+def statistic(
     definition: Definition | None = None,
     /,
     *,
