@@ -76,7 +76,7 @@ def per_run(
         The values over (suite, volume, run, snapshot), as far as the selection has those
         dimensions, and over any components. Its coordinates are those of `Lake.apply`. A box
         without rows has a count and a sum of 0, and otherwise NaN. A gap, whose rows are not known,
-        is always NaN.
+        is always NaN, and so is a column or component that only other suites have.
 
     Examples
     --------
@@ -98,6 +98,7 @@ def per_run(
         reduced = _apply_function(how, columns, cells)
     else:
         reduced = _apply_reducer(how, columns, cells)
+    reduced = _without_absent_columns(reduced, cells)
     if record.of_starts:
         reduced = reduced.assign_coords(_tree_times(rows, cells))
         reduced = reduced.rename({n: new for n, new in _OF_NODES.items() if n in reduced.coords})
@@ -306,6 +307,28 @@ def _apply_reducer(how: str, table: Any, cells: _Cells) -> Any:
     if isinstance(table, xr.DataArray):
         return xr.DataArray(reduce(table), coords, name=table.name)
     return xr.Dataset({name: reduce(column) for name, column in table.items()}, coords, table.attrs)
+
+
+def _without_absent_columns(reduced: Any, cells: _Cells) -> Any:
+    """Return a reduction with NaN for the columns and components that a cell's suite lacks.
+
+    Their rows hold NaN or -1, whose count or sum would pass for a measured one.
+    """
+    if isinstance(reduced, xr.Dataset):
+        return reduced.assign({n: _without_absent_columns(c, cells) for n, c in reduced.items()})
+    first = 0
+    for part, boxes in zip(cells.record.parts, cells.boxes, strict=True):
+        last = first + boxes["gap"].size * cells.per_box
+        if (components := part.absent_from(str(reduced.name))) is not None and ROW in reduced.dims:
+            numbers = xr.Variable(ROW, np.arange(reduced.sizes[ROW]))
+            is_absent = (first <= numbers) & (numbers < last)
+            if components:
+                texts = [c.variable for c in reduced.coords.values() if c.dtype.kind in "UO"]
+                matches = (xr.Variable(t.dims, np.isin(t.values, components)) for t in texts)
+                is_absent = is_absent & (sum(matches, xr.Variable((), 0)) > 0)
+            reduced = reduced.copy(data=reduced.variable.where(~is_absent).data)
+        first = last
+    return reduced
 
 
 def _apply_function(function: Callable[[Any], Any], table: Any, cells: _Cells) -> Any:

@@ -42,6 +42,18 @@ class BoxRecord(msgspec.Struct):
     dims: tuple[str, ...]  # those of run and snapshot that a result of the selection has
     coords: dict[str, _Coordinate]
     gaps: list[int]  # the boxes whose rows are unknown, as flat indices over (run, snapshot)
+    # The columns that only other suites have, each with its absent components if it has the rest.
+    absent: dict[str, list[str]] = {}
+
+    def absent_from(self, column: str) -> list[str] | None:
+        """Return a column's absent components: an empty list if all of it is, None if nothing is.
+
+        The column may be one component, as in a DataFrame's `GroupGasMetalFractions[Ca]`.
+        """
+        field, _, component = column.removesuffix("]").partition("[")
+        if column in self.absent or field not in self.absent:
+            return self.absent.get(column)
+        return [] if not self.absent[field] or component in self.absent[field] else None
 
     def keep_runs(self, names: Container[str]) -> None:
         """Make gaps of the boxes of all runs but those that have these names."""
@@ -104,13 +116,21 @@ class TableBoxes(NamedTuple):
 
 
 def with_boxes(
-    table: Any, parts: Sequence[TableBoxes], dims: Sequence[str], *, parameters: bool
+    table: Any,
+    parts: Sequence[TableBoxes],
+    own_tables: Sequence[Any],
+    dims: Sequence[str],
+    *,
+    parameters: bool,
 ) -> Any:
     """Return a table with the record of its boxes and, optionally, its rows' `parameters`.
 
-    `dims` are those of suite and volume that the selection has lists of.
+    `own_tables` are the tables of the `parts`, from which it was joined. `dims` are those of suite
+    and volume that the selection has lists of.
     """
     record = TableRecord([record_of(part.selection, part.present) for part in parts], tuple(dims))
+    for part_record, own_table in zip(record.parts, own_tables, strict=True):
+        part_record.absent = _absent_columns(table, own_table) if len(parts) > 1 else {}
     table["run"].attrs.update(record.as_attrs())
     if not parameters:
         return table
@@ -135,6 +155,23 @@ def with_boxes(
         )
         coords[name] = xr.Variable(ROW, _repeated(values, counts, chunks), attrs, fastpath=True)
     return table.assign_coords(coords)
+
+
+def _absent_columns(joined: Any, own: Any) -> dict[str, list[str]]:
+    """Return `BoxRecord.absent` for one of the tables that were joined."""
+    absent: dict[str, list[str]] = {}
+    is_dataset = isinstance(joined, xr.Dataset)
+    for name, column in joined.items() if is_dataset else [(joined.name, joined)]:
+        if is_dataset and name not in own:
+            absent[str(name)] = []
+        elif components := [
+            label
+            for dim in column.dims
+            if dim != ROW and joined.sizes[dim] != own.sizes[dim]
+            for label in np.setdiff1d(joined[dim], own[dim]).tolist()
+        ]:
+            absent[str(name)] = components
+    return absent
 
 
 def _repeated(values: np.ndarray, counts: np.ndarray, chunks: Any) -> Any:

@@ -365,7 +365,7 @@ def lazy_catalog(
         TableBoxes(part.selection, part.present, table.rows_per_box)
         for part, table in zip(parts, tables, strict=True)
     ]
-    joined = with_boxes(joined, boxes_of_parts, listed.dims, parameters=parameters)
+    joined = with_boxes(joined, boxes_of_parts, datasets, listed.dims, parameters=parameters)
     options = {"kind": kind, "fields": fields, "units": units, "missing": missing} | _cut_attrs(cut)
     selections = with_unread_parts(listed, [part.selection for part in parts])
     record = query_provenance(selections, "catalog", options, parts[0].selection.needs)

@@ -126,7 +126,7 @@ def _joined_parts(listed: SelectionList, parts: list[_PartSweep], settings: Swee
             table = _concatenate_tables(part, boxes[-1], lengths, step, is_joined=bool(listed.dims))
             tables.append(_labelled(part, table))
         joined = join_tables(tables, listed.dims, step)
-        return with_boxes(joined, boxes, listed.dims, parameters=settings.parameters)
+        return with_boxes(joined, boxes, tables, listed.dims, parameters=settings.parameters)
     arrays = [
         _labelled(part, _stack_results(part, fuse=may_fuse and part.can_fuse)) for part in parts
     ]

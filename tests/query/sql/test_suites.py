@@ -73,3 +73,17 @@ def test_twins_have_the_labels_of_their_hydro_runs(site):
     found = twins.sql(f"select {', '.join(expected)} from halos").fetchall()
     assert found == list(expected.itertuples(index=False, name=None))
     assert len(found) == 13 + 14
+
+
+@pytest.mark.parametrize("how", ["sum", "count", lambda rows: rows.sum("row")])
+def test_what_a_suite_lacks_is_not_reduced_to_zero(both, how):
+    table = both.sel(run="CV_0", snapshot=both.index.snapshot.item()).catalog(
+        "halos", ["GroupSFR", "GroupGasMetalFractions"]
+    )
+    reduced = cl.ensemble.per_run(table, how)
+    calcium = cl.ensemble.per_run(table.GroupGasMetalFractions.sel(element="Ca"), how)
+    for lacking in (reduced.GroupSFR, reduced.GroupGasMetalFractions.sel(element="Ca"), calcium):
+        assert lacking.isnull().values.tolist() == [True, False]
+    assert (reduced.GroupGasMetalFractions.sel(element="Fe") > 0).all()
+    of_frame = cl.ensemble.per_run(cl.to_pandas(table), "sum")
+    assert of_frame["GroupGasMetalFractions[Ca]"].isnull().values.tolist() == [True, False]
