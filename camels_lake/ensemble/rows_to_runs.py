@@ -23,6 +23,7 @@ _TREE_TIMES = "redshift", "age"  # coordinates of a tree's nodes that are the sa
 # A tree's own outputs have these names until those of its starts have been joined and renamed.
 _OF_NODES = {"snapshot": "node_snapshot", "redshift": "node_redshift"}
 _SELECTION_ATTRS = "suite", "suites", "volume", "volumes", "runs"
+_TO_PANDAS = {"duckdb": "df()", "polars": "lazy().collect().to_pandas()"}
 _LONG_NAMES = {
     "count": "number of rows",
     "sum": "total {}",
@@ -120,7 +121,12 @@ def _as_table(table: Any) -> Any:
     if not isinstance(table, xr.DataArray | xr.Dataset) or ROW not in table.dims:
         dims = getattr(table, "dims", None)
         actual = type(table).__name__ if dims is None else f"a result over {tuple(dims)}"
-        raise UsageError(f"per_run takes a table over `row`, such as catalog gives, not {actual}.")
+        advice = ""
+        if (package := type(table).__module__.partition(".")[0].strip("_")) in _TO_PANDAS:
+            actual, advice = f"a {actual} of {package}", f" Pass its {_TO_PANDAS[package]}."
+        raise UsageError(
+            f"per_run takes a table over `row`, such as catalog gives, not {actual}.{advice}"
+        )
     if isinstance(table, xr.Dataset):
         labels = *LIST_DIMS, *GRID_DIMS, "start_snapshot"
         table = table.set_coords([name for name in labels if name in table.data_vars])

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import xarray as xr
 
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, listing
 from camels_lake.query.coordinates import GRID_DIMS, box_coordinates, label_variable
 from camels_lake.query.joining.attributes import joined_attrs
 from camels_lake.query.selections.selection import Selection, provenance
@@ -22,6 +22,7 @@ from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import ROW
+from camels_lake.schema.suites import is_nbody
 
 RECORD = "selection"  # the name of the attribute
 
@@ -190,9 +191,47 @@ def _values_at(values: np.ndarray, ends: np.ndarray, rows: np.ndarray) -> np.nda
 def record_of_lake(listed: SelectionList, table: xr.Dataset | xr.DataArray) -> TableRecord:
     """Return the record that a table would have if it came from a selection.
 
-    A box is a gap if it lacks the table's kind of catalog, or if that is not known, any product.
+    A box is a gap if it lacks the table's catalog, or if the table is from none, any product.
+    Raises a UsageError for a table of N-body twins and a selection of hydro runs, or the reverse.
     """
-    kind = CATALOG_KINDS.get(table.attrs.get("kind", ""))
-    selections = [part.requiring((kind.product,)) if kind else part for part in listed.parts]
+    stated = str(table.attrs.get("suite") or table.attrs.get("suites", ""))
+    selected = [part.stored_names[0] for part in listed.parts]
+    if stated and set(map(is_nbody, stated.split(", "))).isdisjoint(map(is_nbody, selected)):
+        raise UsageError(
+            f"The table is of {stated}, but lake= selects {listing(dict.fromkeys(selected))}. "
+            "Pass `lake.nbody` for a table of N-body twins, and only then."
+        )
+    needs = _catalog_products(listed, table)
+    selections = [part.requiring(needs) if needs else part for part in listed.parts]
     parts = [record_of(selection, selection.grid.present) for selection in selections]
     return TableRecord(parts, tuple(listed.dims), "start_snapshot" in table.coords)
+
+
+def _catalog_products(listed: SelectionList, table: xr.Dataset | xr.DataArray) -> tuple[str, ...]:
+    """Return the products of halo finders that a box needs for a table to have all of its rows.
+
+    The result of SQL does not say. Unless its columns have Subfind's names, these are then all the
+    products that it can be from, since a box without one may be a gap and not empty.
+    """
+    if kind := CATALOG_KINDS.get(table.attrs.get("kind", "")):
+        return (kind.product,)
+    if "recipe" in table.attrs:  # a statistic, which may have read anything
+        return ()
+    names = list(table.variables) if isinstance(table, xr.Dataset) else [table.name]
+    if any(str(name).startswith(("Group", "Subhalo")) for name in names):
+        return (CATALOG_KINDS["halos"].product,)
+    labels = [name for name in ("suite", "volume", "run") if name in table.coords]
+    columns = np.broadcast_arrays(*(np.ravel(table[name]) for name in labels))
+    with_rows = set(zip(*(column.tolist() for column in columns), strict=True))
+
+    def can_be_from(product: str) -> bool:
+        """Return whether some box has the product, and every run with rows has it somewhere."""
+        having = {
+            tuple({"suite": part.suite, "volume": part.volume, "run": run.name}[n] for n in labels)
+            for part in listed.parts
+            for run, row in zip(part.runs, part.requiring((product,)).grid.present, strict=True)
+            if row.any()
+        }
+        return bool(having) and with_rows <= having
+
+    return tuple(filter(can_be_from, sorted({kind.product for kind in CATALOG_KINDS.values()})))

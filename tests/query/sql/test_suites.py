@@ -1,5 +1,7 @@
 """The tables of a list of suites, and of N-body twins."""
 
+from functools import partial
+
 import numpy as np
 import polars as pl
 import pytest
@@ -87,3 +89,27 @@ def test_what_a_suite_lacks_is_not_reduced_to_zero(both, how):
     assert (reduced.GroupGasMetalFractions.sel(element="Fe") > 0).all()
     of_frame = cl.ensemble.per_run(cl.to_pandas(table), "sum")
     assert of_frame["GroupGasMetalFractions[Ca]"].isnull().values.tolist() == [True, False]
+
+
+def test_a_box_without_the_catalog_is_a_gap_in_a_result_of_sql(tmp_path):
+    options = {"particles": 8, "twins": False, "pieces": 1}
+    write = partial(cl.synthetic.write_archive, tmp_path / "source", **options)
+    write(runs=["CV_0", "CV_1"], products="subfind")
+    write(runs="CV_2", products="snapshot")
+    cl.ingest(tmp_path / "source", tmp_path / "lake", progress=False)
+    lake = cl.open_lake(tmp_path / "lake").sel(z=0)
+    for name in ("GroupMass", "mass"):
+        query = f"select run, GroupMass as {name} from halos where run = 'CV_0' limit 3"
+        rows = lake.sql(query, missing="nan")
+        counts = cl.ensemble.per_run(rows.df(), lake=lake)[name]
+        np.testing.assert_array_equal(counts, [3, 0, np.nan])
+    with pytest.raises(cl.UsageError, match=r"Pass its df\(\)"):
+        cl.ensemble.per_run(rows, lake=lake)
+
+
+def test_rows_of_twins_are_not_given_to_hydro_runs(site):
+    hydro = cl.open_lake(site / "lake", suite="IllustrisTNG")
+    twins = hydro.nbody.catalog("halos", "GroupMass")
+    assert cl.ensemble.per_run(twins, lake=hydro.nbody).attrs["suite"] == "IllustrisTNG_DM"
+    with pytest.raises(cl.UsageError, match="is of IllustrisTNG_DM"):
+        cl.ensemble.per_run(twins, lake=hydro)
