@@ -25,6 +25,7 @@ from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.photometry import with_photometry
+from camels_lake.store.log import RunKey
 from camels_lake.where import parse
 
 _QUOTED = re.compile("`([^`]+)`")
@@ -81,6 +82,10 @@ class CatalogTable:
         self._fields = {name: field for field, name in names.items()}
         self.schema = pa.schema({names[field]: arrow_type(dtypes[field]) for field in dtypes})
         self.box_columns = frozenset(names[field] for field in box_fields)
+
+    def run_keys(self) -> set[RunKey]:
+        """Return the runs whose rows the table has, which are not those that are only gaps."""
+        return {key for part in self._parts for key in part.run_keys()}
 
     def subschema(self, names: Sequence[str]) -> pa.Schema:
         """Return the schema of some of the columns, in the given order."""

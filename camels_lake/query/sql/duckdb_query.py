@@ -147,7 +147,7 @@ class SqlQuery:
             for kind, table in self.catalogs.items()
         }
         if self._runs is not None:
-            sources[RUNS] = self._runs
+            sources[RUNS] = self._without_dropped_runs(self._runs)
         # The catalogs lack rows that this query does not need, so no other may see their names.
         definitions = ", ".join(f"{name} AS NOT MATERIALIZED (FROM _{name})" for name in sources)
         text = f"WITH {definitions} {self._text}" if sources else self._text
@@ -156,6 +156,16 @@ class SqlQuery:
             return relation_over(query_connection(), text, tables)
         except duckdb.Error as error:
             raise self._mistake(str(error)) from None
+
+    def _without_dropped_runs(self, runs: pa.Table) -> pa.Table:
+        """Return `runs` less those that `missing="drop"` took from any of the query's catalogs.
+
+        A left join would show them as runs without halos.
+        """
+        if self._missing != "drop" or not self.catalogs:
+            return runs
+        kept = set.intersection(*(table.run_keys() for table in self.catalogs.values()))
+        return runs.filter([run.key in kept for part in self.listed.parts for run in part.runs])
 
     def _mistake(self, message: str) -> UsageError:
         """Return the error for DuckDB's message about a query, with advice on the lake's names."""

@@ -19,6 +19,7 @@ from camels_lake.query.sql.runs import run_labels, run_parameters
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units
 from camels_lake.schema.halos import CATALOG_KINDS
+from camels_lake.store.log import RunKey
 from camels_lake.store.stored_products import redshift_of
 
 BoxValues = dict[str, np.ndarray]  # the value of each box, by the name of a field
@@ -62,6 +63,11 @@ class SuiteCatalog:
             [selection] = fetch_together([one_box], f"Listing the columns of {self._kind}")
             chosen, _ = catalog_lengths(_without_gaps(selection), self._kind, "raise")
         return Catalog(box_readers(selection, chosen)[0].without_recording(), self._kind, units)
+
+    def run_keys(self) -> set[RunKey]:
+        """Return the runs that have this catalog at some selected output, as far as is known."""
+        present = self._lengths[0] if self._lengths else self._selection.grid.present
+        return {run.key for run in compress(self._selection.runs, np.ravel(present.any(axis=1)))}
 
     def box_fields(self) -> dict[str, np.dtype]:
         """Return the type of each label, and of each wanted parameter that this suite has."""

@@ -113,3 +113,9 @@ def test_rows_of_twins_are_not_given_to_hydro_runs(site):
     assert cl.ensemble.per_run(twins, lake=hydro.nbody).attrs["suite"] == "IllustrisTNG_DM"
     with pytest.raises(cl.UsageError, match="is of IllustrisTNG_DM"):
         cl.ensemble.per_run(twins, lake=hydro)
+
+
+def test_a_dropped_run_is_not_counted_as_empty(both):
+    query = "select suite, run, count(id) from runs left join halos using (suite, run) group by all"
+    counts = sorted(both.sql(query, missing="drop").fetchall())
+    assert counts == [("IllustrisTNG", "CV_0", 10), ("SIMBA", "CV_0", 12)]
