@@ -44,12 +44,17 @@ def _check_parts(first: Any, second: Any) -> None:
     """
     origins = suite_and_volume(first), suite_and_volume(second)
     suites = {hydro_name(suite.partition(" / ")[0]) for suite, _ in origins} - {""}
-    if len(suites) < 2 and len({volume for _, volume in origins} - {""}) < 2:
+    # After `sel(suite=..., drop=True)`, only the runs' own labels can tell two suites apart.
+    may_differ = len(suites) > 1 or _has_lost("suite", first, second)
+    volumes = {volume for _, volume in origins} - {""}
+    if not (may_differ or len(volumes) > 1 or _has_lost("volume", first, second)):
         return
     one, other = _labels_by_run(first).align(_labels_by_run(second), join="inner", axis=0)
     names = " and ".join(" ".join(origin).strip() for origin in origins)
+    if not all(map(all, origins)):
+        names = "the two terms"
     # A seed gives other phases in a box of another size, so only cosmologies count there.
-    for name in ["seed", *_COSMOLOGY] if len(suites) > 1 else _COSMOLOGY:
+    for name in ["seed", *_COSMOLOGY] if may_differ else _COSMOLOGY:
         tolerance = 0 if name == "seed" else _TOLERANCE
         differs = abs(one[name] - other[name]) > tolerance * abs(other[name])
         if runs := one.index[differs].tolist():
@@ -65,6 +70,11 @@ def _check_parts(first: Any, second: Any) -> None:
                 f"{name} is not known for {listing(runs, 3)}. Ingest again with the sets' tables "
                 "in --parameters, or divide summaries, such as the medians of `cl.ensemble.bands`."
             )
+
+
+def _has_lost(dim: str, *parts: Any) -> bool:
+    """Return whether any part is from a list of suites or volumes, but no longer says which."""
+    return any(f"{dim}s" in part.attrs and dim not in part.coords for part in parts)
 
 
 def _labels_by_run(part: Any) -> pd.DataFrame:

@@ -186,3 +186,13 @@ def test_nothing_is_computed_to_tell_the_suites_apart(both):
     with dask.config.set(scheduler=refuse):
         results = [bands(cv), cosmic_variance(cv), ratio(cv, cv.sel(suite=SIMBA))]
     assert all(map(dask.is_dask_collection, results))
+
+
+def test_runs_are_not_paired_once_the_suite_is_dropped(both):
+    def terms(set_name):
+        masses = total_mass(both.sel(set=set_name))
+        return [masses.sel(suite=suite, drop=True) for suite in SUITES]
+
+    assert ratio(*terms("CV")).dims == ("run",)
+    with pytest.raises(cl.UsageError, match="different universes"):
+        ratio(*terms("LH"))
