@@ -11,6 +11,7 @@ from camels_lake.errors import UsageError, listing
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.query.selections.selection_list import LIST_DIMS
+from camels_lake.query.suite_parts import suite_and_volume
 from camels_lake.schema.products import ROW
 
 _BIN_TOLERANCE = 1e-9  # relative
@@ -64,7 +65,7 @@ def ratio(numerator: ArrayOrDataset, denominator: ArrayOrDataset) -> ArrayOrData
             "A ratio is of two DataArrays or of two Datasets, not of "
             f"{type(numerator).__name__} and {type(denominator).__name__}."
         )
-    above, below = _align_terms(numerator, denominator)
+    above, below = _align_terms(*_with_own_origins(numerator, denominator))
     if isinstance(numerator, xr.DataArray):
         return _divide_arrays(above, below)
     names = [name for name in above if name in below]
@@ -72,6 +73,22 @@ def ratio(numerator: ArrayOrDataset, denominator: ArrayOrDataset) -> ArrayOrData
         raise UsageError(f"{listing(above)} and {listing(below)} have no variable in common.")
     quotients = {name: _divide_arrays(above[name], below[name]) for name in names}
     return xr.Dataset(quotients, attrs=_ratio_attrs(above.attrs, below.attrs, "result"))
+
+
+def _with_own_origins(above: Any, below: Any) -> tuple[Any, Any]:
+    """Return terms whose attributes name their own suites or volumes, if each has another one.
+
+    A part of a result over a list names the whole list, and the quotient loses the coordinate.
+    """
+    terms = [above, below]
+    for axis, dim in enumerate(LIST_DIMS):
+        are_scalar = all(dim in term.coords and not term[dim].ndim for term in terms)
+        if are_scalar and above[dim].item() != below[dim].item():
+            names = [suite_and_volume(term)[axis] for term in terms]
+            terms = [t.assign_attrs({dim: name}) for t, name in zip(terms, names, strict=True)]
+            for term in terms:
+                term.attrs.pop(f"{dim}s", None)
+    return terms[0], terms[1]
 
 
 def _align_terms(above: Any, below: Any) -> tuple[Any, Any]:

@@ -87,8 +87,10 @@ def is_combined(array: xr.DataArray) -> bool:
 
     xarray gives such an array the attributes of its terms, and drops only those in which they
     differ. So the sign is that some attributes of every result remain, but its suite or recipe is
-    gone.
+    gone. Two suites or volumes of one result have the same attributes, and lose the coordinate.
     """
+    if any(f"{dim}s" in array.attrs and dim not in array.coords for dim in ("suite", "volume")):
+        return True
     keys = {str(key).replace("suites", "suite").replace("volumes", "volume") for key in array.attrs}
     was_a_result = "volume" in keys and ("runs" in keys or "version" in keys)
     return was_a_result and not ("suite" in keys and "recipe" in keys)

@@ -130,3 +130,12 @@ def test_a_logarithmic_colour_scale_keeps_both_signs(ax):
     assert (np.diff(image.norm(np.sort(SIGNED))) > 0).all()
     with pytest.raises(cl.UsageError, match="Mgas has negative"):
         plot.composite(xr.Dataset({"Mgas": field, "T": abs(field)}))
+
+
+def test_one_suite_over_another_is_not_labelled_as_a_spectrum(power, ax):
+    above, below = (power.sel(suite=suite, run=["CV_0", "CV_1"]) for suite in SUITES)
+    assert plot.spectra(above / below, ax=ax).get_ylabel() == "power spectrum, combined"
+    quotient = cl.ensemble.ratio(above, below)
+    assert quotient.attrs["suite"] == f"{TNG} / {SIMBA}"
+    assert plot.spectra(quotient, ax=ax).get_ylabel() == "ratio of power spectra"
+    assert "suites" in above.attrs
