@@ -239,3 +239,12 @@ def test_every_public_function_names_the_option_that_a_typo_is_nearest(one):
                 function(**{last.name + last.name[-1]: 0})
             checked += 1
     assert checked > 30
+
+
+def test_an_id_from_the_catalog_of_another_box_is_refused(lake, one):
+    for own in (one, lake.sel(run="CV_0", z=0).nbody):
+        first = own.catalog("halos", "GroupMass").id[0]
+        assert own.particles("dm", halo=first).sizes == own.particles("dm", halo=0).sizes
+    for other in (lake.sel(run="CV_1", z=1), lake.sel(run="CV_0", z=0)):
+        with pytest.raises(cl.UsageError, match="takes a catalog of"):
+            one.particles("dm", halo=other.catalog("halos", "GroupMass").id[0])

@@ -3,6 +3,7 @@
 import numpy as np
 import xarray as xr
 
+from camels_lake.box.catalogs.columns import ID
 from camels_lake.schema.suites import is_nbody, nbody_name
 
 Source = tuple[str, str]  # a suite, with "_DM" for N-body runs, and a volume
@@ -32,3 +33,9 @@ def table_sources(table: xr.Dataset) -> list[tuple[Source, slice]]:
         )
         for start, stop in zip(starts, [*starts[1:], None], strict=False)
     ]
+
+
+def table_of_ids(ids: xr.DataArray, attrs: dict[str, str]) -> xr.Dataset:
+    """Return a catalog's column `id` as a table, with those labels of its boxes that it has."""
+    names = [name for name in ("suite", "volume", "run", "snapshot") if name in ids.coords]
+    return xr.Dataset({ID: ids.variable}, {name: ids[name].variable for name in names}, attrs)

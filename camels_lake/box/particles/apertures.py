@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from camels_lake import limits
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.columns import ID
-from camels_lake.box.catalogs.table_sources import table_sources
+from camels_lake.box.catalogs.table_sources import table_of_ids, table_sources
 from camels_lake.box.field_names import split_product
 from camels_lake.box.reader import BoxReader
 from camels_lake.errors import (
@@ -261,6 +261,10 @@ class ChosenHalos:
         self.catalog = Catalog(reader, f"{option}s", "code")
         if isinstance(chosen, xr.Dataset):
             chosen = self._ids_in(chosen, option)
+        elif isinstance(chosen, xr.DataArray) and chosen.name == ID:
+            # The column says which box it is from, though not whether that is an N-body twin.
+            origin = {"suite": reader.run.suite, "volume": reader.run.volume}
+            chosen = self._ids_in(table_of_ids(chosen, origin), option)
         elif isinstance(chosen, str) and chosen == TARGET:
             chosen = self._target_id()
         limits.OBJECTS.check_length(f"{option}=", chosen)
