@@ -8,7 +8,7 @@ import xarray as xr
 
 from camels_lake import limits
 from camels_lake.ensemble.reduction import apply_along
-from camels_lake.errors import UsageError, refusing_unknown_options
+from camels_lake.errors import UsageError, check_units, refusing_unknown_options
 from camels_lake.query.coordinates import label_variable
 from camels_lake.query.joining.arrays import join_results
 from camels_lake.query.provenance.attributes import records_provenance
@@ -87,6 +87,7 @@ def _rebin_all(spectra: Sequence[Any], bins: Bins) -> list[xr.DataArray]:
         if absent := _SPECTRUM_COORDS - set(power.coords):
             raise UsageError(f"rebin needs a spectrum's coordinates, but {min(absent)} is gone.")
     if are_edges(bins):
+        check_units("bins", bins, spectra[0].k.attrs.get("units"))
         edges = bin_edges("bins", bins)
         if edges[0] <= 0:
             raise UsageError(f"Bins of k start above 0, not at {edges[0]:g}.")

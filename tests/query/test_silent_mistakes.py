@@ -248,3 +248,10 @@ def test_an_id_from_the_catalog_of_another_box_is_refused(lake, one):
     for other in (lake.sel(run="CV_1", z=1), lake.sel(run="CV_0", z=0)):
         with pytest.raises(cl.UsageError, match="takes a catalog of"):
             one.particles("dm", halo=other.catalog("halos", "GroupMass").id[0])
+
+
+def test_new_bins_of_k_must_be_in_the_units_of_the_spectrum(one):
+    power, edges = one.power_spectrum(mesh=8), [0.3, 0.6, 1]
+    assert cl.ensemble.rebin(power, bins=length(edges, power.k.units)).sizes["k"] == 2
+    with pytest.raises(cl.UsageError, match="bins is in 1/Mpc"):
+        cl.ensemble.rebin(power, bins=length(edges, "1/Mpc"))
