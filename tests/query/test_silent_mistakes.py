@@ -255,3 +255,13 @@ def test_new_bins_of_k_must_be_in_the_units_of_the_spectrum(one):
     assert cl.ensemble.rebin(power, bins=length(edges, power.k.units)).sizes["k"] == 2
     with pytest.raises(cl.UsageError, match="bins is in 1/Mpc"):
         cl.ensemble.rebin(power, bins=length(edges, "1/Mpc"))
+
+
+def test_a_branch_does_not_start_from_the_id_of_another_box(lake):
+    today = lake.sel(run="CV_0", z=0)
+    for own in (today, today.nbody):
+        first = own.catalog("subhalos", "SubhaloMass").id[:1]
+        assert own.trees("sublink").main_branch(first).start_id.item() == 0
+    for other in (lake.sel(run="CV_1", z=0), lake.sel(run="CV_0", z=1)):
+        with pytest.raises(cl.UsageError, match="These IDs are of"):
+            today.trees("sublink").main_branch(other.catalog("subhalos", "SubhaloMass").id[:1])

@@ -454,6 +454,16 @@ class Trees:
                 f"and {counted(len(numbers), 'snapshot')}. Narrow it with sel(run=..., "
                 "snapshot=...), or start from a result of catalog()."
             )
+        if self._of_lake and isinstance(start, xr.DataArray) and start.name == ID:
+            (run,) = self.runs.values()
+            labels: dict[str, Any] = {"suite": run.suite, "volume": run.volume, "run": run.name}
+            for name, own in (labels | ({"snapshot": numbers[0]} if numbers else {})).items():
+                actual = np.unique(start.coords.get(name, own)).tolist()
+                if set(actual) - {own}:
+                    raise UsageError(
+                        f"These IDs are of {name} {listing(actual)}, but the selection has {own}. "
+                        "Select their box, or start from the catalog instead of its IDs."
+                    )
         names = np.broadcast_to(np.array(list(self.runs), object), ids.shape)
         return None, names, np.full(len(ids), numbers[0] if numbers else NO_NODE), ids
 
