@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 import xarray as xr
 
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, listing
 from camels_lake.query.coordinates import GRID_DIMS, box_coordinates, label_variable
 from camels_lake.query.joining.attributes import joined_attrs
 from camels_lake.query.selections.selection import Selection, provenance
@@ -22,6 +22,7 @@ from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import ROW
+from camels_lake.schema.suites import is_nbody
 
 RECORD = "selection"  # the name of the attribute
 
@@ -42,6 +43,18 @@ class BoxRecord(msgspec.Struct):
     dims: tuple[str, ...]  # those of run and snapshot that a result of the selection has
     coords: dict[str, _Coordinate]
     gaps: list[int]  # the boxes whose rows are unknown, as flat indices over (run, snapshot)
+    # The columns that only other suites have, each with its absent components if it has the rest.
+    absent: dict[str, list[str]] = {}
+
+    def absent_from(self, column: str) -> list[str] | None:
+        """Return a column's absent components: an empty list if all of it is, None if nothing is.
+
+        The column may be one component, as in a DataFrame's `GroupGasMetalFractions[Ca]`.
+        """
+        field, _, component = column.removesuffix("]").partition("[")
+        if column in self.absent or field not in self.absent:
+            return self.absent.get(column)
+        return [] if not self.absent[field] or component in self.absent[field] else None
 
     def keep_runs(self, names: Container[str]) -> None:
         """Make gaps of the boxes of all runs but those that have these names."""
@@ -104,13 +117,21 @@ class TableBoxes(NamedTuple):
 
 
 def with_boxes(
-    table: Any, parts: Sequence[TableBoxes], dims: Sequence[str], *, parameters: bool
+    table: Any,
+    parts: Sequence[TableBoxes],
+    own_tables: Sequence[Any],
+    dims: Sequence[str],
+    *,
+    parameters: bool,
 ) -> Any:
     """Return a table with the record of its boxes and, optionally, its rows' `parameters`.
 
-    `dims` are those of suite and volume that the selection has lists of.
+    `own_tables` are the tables of the `parts`, from which it was joined. `dims` are those of suite
+    and volume that the selection has lists of.
     """
     record = TableRecord([record_of(part.selection, part.present) for part in parts], tuple(dims))
+    for part_record, own_table in zip(record.parts, own_tables, strict=True):
+        part_record.absent = _absent_columns(table, own_table) if len(parts) > 1 else {}
     table["run"].attrs.update(record.as_attrs())
     if not parameters:
         return table
@@ -137,6 +158,23 @@ def with_boxes(
     return table.assign_coords(coords)
 
 
+def _absent_columns(joined: Any, own: Any) -> dict[str, list[str]]:
+    """Return `BoxRecord.absent` for one of the tables that were joined."""
+    absent: dict[str, list[str]] = {}
+    is_dataset = isinstance(joined, xr.Dataset)
+    for name, column in joined.items() if is_dataset else [(joined.name, joined)]:
+        if is_dataset and name not in own:
+            absent[str(name)] = []
+        elif components := [
+            label
+            for dim in column.dims
+            if dim != ROW and joined.sizes[dim] != own.sizes[dim]
+            for label in np.setdiff1d(joined[dim], own[dim]).tolist()
+        ]:
+            absent[str(name)] = components
+    return absent
+
+
 def _repeated(values: np.ndarray, counts: np.ndarray, chunks: Any) -> Any:
     """Return each box's value for all of its `counts` rows: lazily if there are `chunks`."""
     if chunks is None:
@@ -153,9 +191,47 @@ def _values_at(values: np.ndarray, ends: np.ndarray, rows: np.ndarray) -> np.nda
 def record_of_lake(listed: SelectionList, table: xr.Dataset | xr.DataArray) -> TableRecord:
     """Return the record that a table would have if it came from a selection.
 
-    A box is a gap if it lacks the table's kind of catalog, or if that is not known, any product.
+    A box is a gap if it lacks the table's catalog, or if the table is from none, any product.
+    Raises a UsageError for a table of N-body twins and a selection of hydro runs, or the reverse.
     """
-    kind = CATALOG_KINDS.get(table.attrs.get("kind", ""))
-    selections = [part.requiring((kind.product,)) if kind else part for part in listed.parts]
+    stated = str(table.attrs.get("suite") or table.attrs.get("suites", ""))
+    selected = [part.stored_names[0] for part in listed.parts]
+    if stated and set(map(is_nbody, stated.split(", "))).isdisjoint(map(is_nbody, selected)):
+        raise UsageError(
+            f"The table is of {stated}, but lake= selects {listing(dict.fromkeys(selected))}. "
+            "Pass `lake.nbody` for a table of N-body twins, and only then."
+        )
+    needs = _catalog_products(listed, table)
+    selections = [part.requiring(needs) if needs else part for part in listed.parts]
     parts = [record_of(selection, selection.grid.present) for selection in selections]
     return TableRecord(parts, tuple(listed.dims), "start_snapshot" in table.coords)
+
+
+def _catalog_products(listed: SelectionList, table: xr.Dataset | xr.DataArray) -> tuple[str, ...]:
+    """Return the products of halo finders that a box needs for a table to have all of its rows.
+
+    The result of SQL does not say. Unless its columns have Subfind's names, these are then all the
+    products that it can be from, since a box without one may be a gap and not empty.
+    """
+    if kind := CATALOG_KINDS.get(table.attrs.get("kind", "")):
+        return (kind.product,)
+    if "recipe" in table.attrs:  # a statistic, which may have read anything
+        return ()
+    names = list(table.variables) if isinstance(table, xr.Dataset) else [table.name]
+    if any(str(name).startswith(("Group", "Subhalo")) for name in names):
+        return (CATALOG_KINDS["halos"].product,)
+    labels = [name for name in ("suite", "volume", "run") if name in table.coords]
+    columns = np.broadcast_arrays(*(np.ravel(table[name]) for name in labels))
+    with_rows = set(zip(*(column.tolist() for column in columns), strict=True))
+
+    def can_be_from(product: str) -> bool:
+        """Return whether some box has the product, and every run with rows has it somewhere."""
+        having = {
+            tuple({"suite": part.suite, "volume": part.volume, "run": run.name}[n] for n in labels)
+            for part in listed.parts
+            for run, row in zip(part.runs, part.requiring((product,)).grid.present, strict=True)
+            if row.any()
+        }
+        return bool(having) and with_rows <= having
+
+    return tuple(filter(can_be_from, sorted({kind.product for kind in CATALOG_KINDS.values()})))

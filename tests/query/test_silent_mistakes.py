@@ -239,3 +239,29 @@ def test_every_public_function_names_the_option_that_a_typo_is_nearest(one):
                 function(**{last.name + last.name[-1]: 0})
             checked += 1
     assert checked > 30
+
+
+def test_an_id_from_the_catalog_of_another_box_is_refused(lake, one):
+    for own in (one, lake.sel(run="CV_0", z=0).nbody):
+        first = own.catalog("halos", "GroupMass").id[0]
+        assert own.particles("dm", halo=first).sizes == own.particles("dm", halo=0).sizes
+    for other in (lake.sel(run="CV_1", z=1), lake.sel(run="CV_0", z=0)):
+        with pytest.raises(cl.UsageError, match="takes a catalog of"):
+            one.particles("dm", halo=other.catalog("halos", "GroupMass").id[0])
+
+
+def test_new_bins_of_k_must_be_in_the_units_of_the_spectrum(one):
+    power, edges = one.power_spectrum(mesh=8), [0.3, 0.6, 1]
+    assert cl.ensemble.rebin(power, bins=length(edges, power.k.units)).sizes["k"] == 2
+    with pytest.raises(cl.UsageError, match="bins is in 1/Mpc"):
+        cl.ensemble.rebin(power, bins=length(edges, "1/Mpc"))
+
+
+def test_a_branch_does_not_start_from_the_id_of_another_box(lake):
+    today = lake.sel(run="CV_0", z=0)
+    for own in (today, today.nbody):
+        first = own.catalog("subhalos", "SubhaloMass").id[:1]
+        assert own.trees("sublink").main_branch(first).start_id.item() == 0
+    for other in (lake.sel(run="CV_1", z=0), lake.sel(run="CV_0", z=1)):
+        with pytest.raises(cl.UsageError, match="These IDs are of"):
+            today.trees("sublink").main_branch(other.catalog("subhalos", "SubhaloMass").id[:1])

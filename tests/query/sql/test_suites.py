@@ -1,5 +1,7 @@
 """The tables of a list of suites, and of N-body twins."""
 
+from functools import partial
+
 import numpy as np
 import polars as pl
 import pytest
@@ -73,3 +75,47 @@ def test_twins_have_the_labels_of_their_hydro_runs(site):
     found = twins.sql(f"select {', '.join(expected)} from halos").fetchall()
     assert found == list(expected.itertuples(index=False, name=None))
     assert len(found) == 13 + 14
+
+
+@pytest.mark.parametrize("how", ["sum", "count", lambda rows: rows.sum("row")])
+def test_what_a_suite_lacks_is_not_reduced_to_zero(both, how):
+    table = both.sel(run="CV_0", snapshot=both.index.snapshot.item()).catalog(
+        "halos", ["GroupSFR", "GroupGasMetalFractions"]
+    )
+    reduced = cl.ensemble.per_run(table, how)
+    calcium = cl.ensemble.per_run(table.GroupGasMetalFractions.sel(element="Ca"), how)
+    for lacking in (reduced.GroupSFR, reduced.GroupGasMetalFractions.sel(element="Ca"), calcium):
+        assert lacking.isnull().values.tolist() == [True, False]
+    assert (reduced.GroupGasMetalFractions.sel(element="Fe") > 0).all()
+    of_frame = cl.ensemble.per_run(cl.to_pandas(table), "sum")
+    assert of_frame["GroupGasMetalFractions[Ca]"].isnull().values.tolist() == [True, False]
+
+
+def test_a_box_without_the_catalog_is_a_gap_in_a_result_of_sql(tmp_path):
+    options = {"particles": 8, "twins": False, "pieces": 1}
+    write = partial(cl.synthetic.write_archive, tmp_path / "source", **options)
+    write(runs=["CV_0", "CV_1"], products="subfind")
+    write(runs="CV_2", products="snapshot")
+    cl.ingest(tmp_path / "source", tmp_path / "lake", progress=False)
+    lake = cl.open_lake(tmp_path / "lake").sel(z=0)
+    for name in ("GroupMass", "mass"):
+        query = f"select run, GroupMass as {name} from halos where run = 'CV_0' limit 3"
+        rows = lake.sql(query, missing="nan")
+        counts = cl.ensemble.per_run(rows.df(), lake=lake)[name]
+        np.testing.assert_array_equal(counts, [3, 0, np.nan])
+    with pytest.raises(cl.UsageError, match=r"Pass its df\(\)"):
+        cl.ensemble.per_run(rows, lake=lake)
+
+
+def test_rows_of_twins_are_not_given_to_hydro_runs(site):
+    hydro = cl.open_lake(site / "lake", suite="IllustrisTNG")
+    twins = hydro.nbody.catalog("halos", "GroupMass")
+    assert cl.ensemble.per_run(twins, lake=hydro.nbody).attrs["suite"] == "IllustrisTNG_DM"
+    with pytest.raises(cl.UsageError, match="is of IllustrisTNG_DM"):
+        cl.ensemble.per_run(twins, lake=hydro)
+
+
+def test_a_dropped_run_is_not_counted_as_empty(both):
+    query = "select suite, run, count(id) from runs left join halos using (suite, run) group by all"
+    counts = sorted(both.sql(query, missing="drop").fetchall())
+    assert counts == [("IllustrisTNG", "CV_0", 10), ("SIMBA", "CV_0", 12)]
