@@ -36,6 +36,7 @@ from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.header import Header, particles_per_side
 from camels_lake.schema.maps import MapField
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
+from camels_lake.schema.saved_names import with_saved_names
 from camels_lake.schema.suites import is_nbody, suite_parameters
 from camels_lake.store.stored_products import Run, redshift_of
 
@@ -536,7 +537,8 @@ class Box(TracedBox):
         ((3, 3), 'cMpc/h')
         """
         catalog = self.catalog_columns(kind, units=units)
-        return catalog.read_dataset(fields, Cut.from_options(where, top, by).rows(catalog))
+        rows = Cut.from_options(where, top, by).rows(catalog)
+        return with_saved_names(catalog.read_dataset(fields, rows))
 
     @refusing_unknown_options
     def trees(self, kind: str, *, parameters: bool = True) -> Trees:

@@ -1,9 +1,12 @@
 """Names for columns such as Rockstar's `T/|U|`, which netCDF and Zarr would take for paths."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Container
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 if TYPE_CHECKING:
     import xarray as xr
+
+R = TypeVar("R", "xr.DataArray", "xr.Dataset")
 
 SOURCE_NAME = "source_name"  # the attribute that has a renamed column's own name
 
@@ -13,18 +16,34 @@ def saved_name(name: str) -> str:
     return name.replace("/", "_over_").replace("\\", "")
 
 
-def with_saved_names(dataset: "xr.Dataset") -> "xr.Dataset":
-    """Return a Dataset whose variables have their `saved_name`, and `source_name` if that differs.
+def with_saved_names(result: R, *, coords: bool = True) -> R:
+    """Return a result whose variables have their `saved_name`, and `source_name` if that differs.
 
-    A name that is taken gets underscores added.
+    A name that is taken gets underscores added. Without `coords`, coordinates keep their names.
     """
-    for name in [n for n in dataset.variables if isinstance(n, str) and saved_name(n) != n]:
-        new_name = saved_name(name)
-        while not new_name or new_name in dataset.variables:
-            new_name += "_"
-        dataset = dataset.rename({name: new_name})  # which copies each variable's attributes
-        dataset.variables[new_name].attrs[SOURCE_NAME] = name
-    return dataset
+    renamed: Any = result
+    is_dataset = hasattr(renamed, "data_vars")
+    names = [*(renamed.data_vars if is_dataset else ()), *(renamed.coords if coords else ())]
+    for name in filter(_is_unsafe, names):
+        new_name = _free_name(name, renamed.variables if is_dataset else renamed.coords)
+        renamed = renamed.rename({name: new_name}).copy(deep=False)  # with attributes of its own
+        renamed[new_name].attrs[SOURCE_NAME] = name
+    if not is_dataset and _is_unsafe(name := renamed.name):
+        renamed = renamed.rename(_free_name(name, renamed.coords)).assign_attrs({SOURCE_NAME: name})
+    return cast(R, renamed)
+
+
+def _is_unsafe(name: object) -> bool:
+    """Return whether netCDF or Zarr would take a variable's name for a path."""
+    return isinstance(name, str) and saved_name(name) != name
+
+
+def _free_name(name: str, taken: Container[object]) -> str:
+    """Return `saved_name`, with underscores added until it is neither empty nor taken."""
+    new_name = saved_name(name)
+    while not new_name or new_name in taken:
+        new_name += "_"
+    return new_name
 
 
 def original_name(name: object, variable: "xr.Variable") -> str:

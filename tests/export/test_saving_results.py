@@ -244,6 +244,7 @@ def test_rockstar_columns_with_slashes(tmp_path, suffix):
         lake.catalog("rockstar", list(names), "`T/|U|` < 0.6"),
         lake.catalog("rockstar", list(names.values()), "`T_over_|U|` < 0.6"),
         lake.apply(lambda box: box.catalog("rockstar")),
+        lake.box().catalog("rockstar"),
     ]
     for number, table in enumerate(tables):
         path = tmp_path / f"{number}{suffix}"
@@ -253,3 +254,22 @@ def test_rockstar_columns_with_slashes(tmp_path, suffix):
         assert [saved[name].item() for name in names.values()] == [0.55, 210, 4.5]
     assert {tables[0][new].source_name: new for new in names.values()} == names
     assert cl.to_pandas(tables[0])["T/|U|"].tolist() == [0.55]
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_other_results_with_slashes_in_their_names(today, tmp_path, suffix):
+    one = today.sel(run=SHORT)
+    frame = cl.to_pandas(one.catalog("rockstar", "T/|U|"))
+    results = [
+        ("M/L", one.apply(lambda box: {"M/L": 2.0, "a": box.a})),
+        ("M/L", one.apply(lambda box: xr.DataArray(2.0, name="M/L"))),
+        ("T/|U|", one.apply(lambda box: box.catalog("rockstar", "T/|U|")["T_over_|U|"])),
+        ("T/|U|", cl.ensemble.per_run(frame, "mean")),
+    ]
+    for number, (name, result) in enumerate(results):
+        path, result = tmp_path / f"{number}{suffix}", with_few_labels(result)
+        result.to_zarr(path, **ZARR) if suffix == ".zarr" else result.to_netcdf(path)
+        xr.testing.assert_equal(saved := loaded(path, result), result)
+        if isinstance(saved, xr.Dataset):
+            saved = saved[name.replace("/", "_over_")]
+        assert saved.source_name == name

@@ -37,6 +37,7 @@ from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import UNIT_SYSTEMS, Units
 from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
 from camels_lake.schema.products import PRODUCTS
+from camels_lake.schema.saved_names import with_saved_names
 from camels_lake.schema.trees import NO_NODE, TREE_KINDS
 from camels_lake.store.stored_products import Run
 
@@ -288,7 +289,9 @@ class Trees:
         self, result: xr.Dataset, method: str, start: Start, **options: Any
     ) -> xr.Dataset:
         """Return a method's result, with its provenance if these are the trees of a `Lake`."""
-        return self._finish(result, method, start, options) if self._finish else encode_text(result)
+        if self._finish:
+            return self._finish(result, method, start, options)
+        return encode_text(with_saved_names(result))
 
     def _request(self, fields: Fields, units: Units, missing: Missing) -> TreeRequest:
         """Check the options that all methods share, and return them as a request.

@@ -80,7 +80,7 @@ def with_provenance(result: R, record: Provenance) -> R:
     """Return a result that has this record in place of any other, as has each of its variables.
 
     As this is the last step of every query, it also makes the result safe to save: text gets its
-    encoding, and a table's columns get names that netCDF and Zarr can store.
+    encoding, and variables get names that netCDF and Zarr can store.
     """
     sizes = {str(dim): size for dim, size in result.sizes.items()}
     record, gaps = msgspec.structs.replace(record, sizes=sizes, gaps={}), {}
@@ -95,9 +95,8 @@ def with_provenance(result: R, record: Provenance) -> R:
         holders += [result.variables[name] for name in result.data_vars]
     for holder in holders:
         holder.attrs = without_provenance(holder.attrs) | attrs
-    if isinstance(result, xr.Dataset) and ROW in result.dims:
-        result = with_saved_names(result)
-    return encode_text(result)
+    # Elsewhere the coordinates are parameters, which `cl.ensemble` looks up by their own names.
+    return encode_text(with_saved_names(result, coords=ROW in result.dims))
 
 
 def derived_from(
