@@ -628,6 +628,8 @@ class Lake:
 
         frozen = Lake(self._selection.with_user_fields(), self._cache)
         box, token = frozen._single_box((SNAPSHOT,)), selection_token(frozen._selection)
+        if not isinstance(fields, str | None):  # which the provenance must be able to read again
+            fields = field_list(fields)
         particles = lazy_particles(box, token, species, fields, units, region, recenter)
         particles = particles.assign_coords(suite_coordinates(frozen._selection))
         options = {"species": species, "fields": fields, "units": units, "recenter": recenter}

@@ -3,12 +3,13 @@
 import functools
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from camels_lake.box.reader import TWIN
 from camels_lake.box.tracing import products_found
@@ -29,11 +30,13 @@ from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.format1_keys import describes_built_in
 from camels_lake.schema.products import MEMBERS, PRODUCTS, SNAPSHOT, WHOLE_RUN
 from camels_lake.schema.suites import is_nbody
+from camels_lake.schema.zooms import IS_TARGET
 from camels_lake.store.log import CommitLog
 from camels_lake.store.records import digest
 
 _SUBFIND = "subfind"
-_HALO_FIELD = re.compile(r"\b(Group|Subhalo)\w*")
+# The fields that particles take from their halos. Tracers also have them as "ParentGroupMass".
+_HALO_FIELD = re.compile(f"Group|Subhalo|{IS_TARGET}")
 
 
 def query_provenance(
@@ -149,11 +152,23 @@ def _with_halos(
     products: tuple[str, ...], selection: Selection, options: Mapping[str, Any]
 ) -> tuple[str, ...]:
     """Add Subfind to the particles if the options name one of its fields, or a user's own field."""
-    values = (v if isinstance(v, list | tuple) else [v] for v in options.values())
-    text = " ".join(item for items in values for item in items if isinstance(item, str))
+    text = " ".join(_texts_in(options))
     names_user_field = not set(selection.user_fields or ()).isdisjoint(re.findall(r"\w+", text))
     may_read_halos = SNAPSHOT in products and (names_user_field or _HALO_FIELD.search(text))
     return (*products, _SUBFIND) if may_read_halos else products
+
+
+def _texts_in(value: object) -> list[str]:
+    """Return the strings that an option is or contains, at any depth."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "OTU":
+        value = value.ravel().tolist()
+    if isinstance(value, list | tuple | Set):
+        return [text for item in value for text in _texts_in(item)]
+    return []
 
 
 def _user_fields(selection: Selection) -> dict[str, str]:

@@ -328,3 +328,20 @@ def test_bad_arguments(original, results, tmp_path):
         cl.is_current(original.lake, original.lake)
     for text in ("{", "[]", 3, results["power"].provenance.replace("CV_", "LH_")):
         assert cl.is_current(results["power"].assign_attrs(provenance=text), original.lake) is False
+
+
+def test_particles_depend_on_the_catalog_however_its_field_is_named(tmp_path):
+    source, path = tmp_path / "in", tmp_path / "lake"
+    options = {"particles": 8, "pieces": 1, "twins": False, "products": ["snapshot", "subfind"]}
+    cl.synthetic.write_archive(source, snapshots=90, **options)
+    cl.ingest(source, path, progress=False)
+    one, names = cl.open_lake(path).sel(run="CV_0", snapshot=90), ["GroupMass"]
+    results = [one.particles("gas", given) for given in (np.array(names), iter(names), {*names})]
+    results.append(one.particles("tracers", "ParentGroupMass"))
+    masses = one.particles("gas", "Masses")
+    assert all(cl.is_current(result, path) for result in results)
+    with h5py.File(next(source.glob("FOF_Subfind/**/*_090*.hdf5")), "r+") as file:
+        file["Group/GroupMass"][0] *= 2
+    cl.ingest(source, path, progress=False)
+    assert not any(cl.is_current(result, path) for result in results)
+    assert cl.is_current(masses, path)
