@@ -138,6 +138,7 @@ def _inputs(selection: Selection, products: tuple[str, ...], *, with_twins: bool
         runs=packed_names(run.name for run in selection.runs),
         snapshots="" if snapshots == (WHOLE_RUN,) else packed_numbers(map(int, snapshots)),
         nbody=selection.of_twins,
+        stored_abundances=selection.stored_abundances,
         needs=selection.needs,
         products=products,
         twin_products=products if with_twins and has_twins else (),

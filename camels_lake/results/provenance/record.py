@@ -33,6 +33,7 @@ class Inputs(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     runs: list[str]  # as `packed_names` gives them
     snapshots: str  # as `packed_numbers` gives them; empty for a query of whole runs
     nbody: bool = False  # whether the runs' N-body twins were read instead of the runs
+    stored_abundances: bool = False  # whether the lake was opened with abundances="stored"
     needs: tuple[str, ...] = ()  # the products that made a box count, and that chose its twin
     products: tuple[str, ...] = ()  # those that the query may have read
     twin_products: tuple[str, ...] = ()  # and those that it may have read through `Box.nbody`

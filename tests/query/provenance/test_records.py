@@ -38,6 +38,13 @@ def test_a_sweep_names_the_package_the_lake_and_the_statistic(lake):
     assert text != lake.power_spectrum("gas", mesh=6).provenance
 
 
+def test_stored_abundances_are_recorded(lake):
+    stored = cl.open_lake(lake._selection.log.storage.root, abundances="stored")
+    usual, other = (json.loads(each.power_spectrum(mesh=4).provenance) for each in (lake, stored))
+    assert other["inputs"][0]["stored_abundances"]
+    assert "stored_abundances" not in usual["inputs"][0]
+
+
 def test_code_and_abbreviated_options_have_hashes(lake):
     def record(function, edges):
         return json.loads(lake.apply(function, 0.0, edges=edges).provenance)
