@@ -229,6 +229,15 @@ def test_other_exports_have_provenance(today, root, tmp_path):
     assert not cl.is_current(tmp_path / "halos.csv", root)
 
 
+def test_a_saved_training_set_names_no_home_folder(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := root.parent))
+    lake = cl.open_lake(root, cache=home / "cache").sel(set="CV", snapshot=90)
+    data = cl.learn.maps_set(lake, "Mgas", pixels=4, kernel="cic", split=cl.learn.Split(by="name"))
+    data.save(tmp_path / "set")
+    assert home.name not in (tmp_path / "set" / "set.json").read_text()
+    np.testing.assert_array_equal(cl.learn.open_set(tmp_path / "set").read(), data.read())
+
+
 @pytest.mark.parametrize("suffix", [".nc", ".zarr"])
 def test_rockstar_columns_with_slashes(tmp_path, suffix):
     (tmp_path / "run").mkdir()

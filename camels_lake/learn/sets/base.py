@@ -15,6 +15,7 @@ from camels_lake.learn.sets import storage
 from camels_lake.learn.sets.labels import Labels
 from camels_lake.learn.sets.split import SIDES, Split
 from camels_lake.query.lake import Lake
+from camels_lake.results.provenance.options import from_home
 from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
 
 Arrays = dict[str, np.ndarray]
@@ -219,8 +220,9 @@ class TrainingSet:
         4
         """
         check_flags({"overwrite": overwrite}, "overwrite")
+        source = _without_home_folder(self.source)
         header = storage.SetHeader(
-            storage.FORMAT, self.kind, self.labels, self.split, self.recipe, self.source
+            storage.FORMAT, self.kind, self.labels, self.split, self.recipe, source
         )
         groups = {group: getattr(self, group) for group in storage.ARRAY_GROUPS}
         storage.write_set(folder, header, groups, overwrite)
@@ -283,3 +285,13 @@ def standardise(values: np.ndarray, normalisation: Arrays, prefix: str = "") -> 
     """Return (values - mean) / std in float32, with the moments whose keys start with `prefix`."""
     mean, std = normalisation[f"{prefix}mean"], normalisation[f"{prefix}std"]
     return ((values - mean) / std).astype(np.float32)
+
+
+def _without_home_folder(source: dict[str, Any]) -> dict[str, Any]:
+    """Return a set's `source` with "~" for the home folder in the paths of its lake and cache."""
+    source = dict(source)
+    if "lake" in source:
+        source["lake"] = from_home(source["lake"])
+    if cache := source.get("opened_with", {}).get("cache"):
+        source["opened_with"] = source["opened_with"] | {"cache": from_home(cache)}
+    return source

@@ -44,6 +44,14 @@ def public_text(text: str) -> str:
     return _PATH_IN_TEXT.sub(lambda match: f".../{public_path(match[0])}", text)
 
 
+def from_home(location: str) -> str:
+    """Return a location that still opens, but has "~" in place of the user's home folder."""
+    for home in sorted(_own_home()):
+        if PurePath(location).is_relative_to(home):
+            return str("~" / PurePath(location).relative_to(home))
+    return location
+
+
 def _own_home() -> set[str]:
     """Return the user's home folder, with and without its links resolved, unless it is the root."""
     home = Path(os.path.expanduser("~"))  # noqa: PTH111 - Path.home raises if there is none
