@@ -22,7 +22,7 @@ def with_saved_names(result: R, *, coords: bool = True) -> R:
     A name that is taken gets underscores added. Without `coords`, coordinates keep their names.
     """
     renamed: Any = result
-    is_dataset = hasattr(renamed, "data_vars")
+    is_dataset: bool = hasattr(renamed, "data_vars")
     names = [*(renamed.data_vars if is_dataset else ()), *(renamed.coords if coords else ())]
     for name in filter(_is_unsafe, names):
         new_name = _free_name(name, renamed.variables if is_dataset else renamed.coords)
