@@ -138,6 +138,21 @@ def test_each_kind_of_result(today, root, tmp_path, kind):
     assert_joins(tmp_path / "all.nc", first, second, dim)
 
 
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.parametrize("kind", QUICK)
+def test_copying_netcdf_to_zarr_and_appending(today, tmp_path, kind):
+    query, dim = QUERIES[kind]
+    first, second = (with_few_labels(query(today.sel(run=runs))) for runs in (SHORT, LONG))
+    files, store = [tmp_path / "first.nc", tmp_path / "second.nc"], tmp_path / "all.zarr"
+    for result, path in zip((first, second), files, strict=True):
+        result.to_netcdf(path)
+    with pytest.raises(TypeError, match="Invalid attribute"):  # which is better than a fixed width
+        loaded(files[0], first).to_zarr(tmp_path / "refused.zarr", **ZARR)
+    loaded(files[0], first).drop_encoding().to_zarr(store, **ZARR)
+    loaded(files[1], first).to_zarr(store, append_dim=dim, **ZARR)
+    assert_joins(store, first, second, dim)
+
+
 def test_appending_snapshots(root, tmp_path):
     first, second = (
         with_few_labels(spectra(cl.open_lake(root).sel(snapshot=[n]))) for n in (60, 90)
