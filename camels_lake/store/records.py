@@ -40,7 +40,14 @@ def digest(data: Any) -> str:
 
 def fingerprint(value: object) -> str:
     """Return a hash of plain values and structs that ignores the order of dictionary keys."""
-    return digest(msgspec.msgpack.encode(value, order="deterministic"))
+    return digest(msgspec.msgpack.encode(value, enc_hook=_plain_text, order="deterministic"))
+
+
+def _plain_text(value: object) -> str:
+    """Return a subclass of `str`, such as NumPy's, as a plain string, which msgspec can encode."""
+    if not isinstance(value, str):
+        raise TypeError(f"Encoding objects of type {type(value).__name__} is unsupported")
+    return str(value)
 
 
 def _codec(key: str) -> ModuleType:

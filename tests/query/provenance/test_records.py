@@ -45,6 +45,12 @@ def test_stored_abundances_are_recorded(lake):
     assert "stored_abundances" not in usual["inputs"][0]
 
 
+def test_names_may_come_from_a_numpy_array(lake):
+    maps = lake.maps(np.array(["Mgas"]), pixels=4, kernel="cic")
+    assert maps.equals(lake.maps(["Mgas"], pixels=4, kernel="cic"))
+    assert json.loads(maps.provenance)["options"]["fields"] == ["Mgas"]
+
+
 def test_code_and_abbreviated_options_have_hashes(lake):
     def record(function, edges):
         return json.loads(lake.apply(function, 0.0, edges=edges).provenance)
