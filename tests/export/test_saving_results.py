@@ -138,6 +138,21 @@ def test_each_kind_of_result(today, root, tmp_path, kind):
     assert_joins(tmp_path / "all.nc", first, second, dim)
 
 
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.parametrize("kind", QUICK)
+def test_copying_netcdf_to_zarr_and_appending(today, tmp_path, kind):
+    query, dim = QUERIES[kind]
+    first, second = (with_few_labels(query(today.sel(run=runs))) for runs in (SHORT, LONG))
+    files, store = [tmp_path / "first.nc", tmp_path / "second.nc"], tmp_path / "all.zarr"
+    for result, path in zip((first, second), files, strict=True):
+        result.to_netcdf(path)
+    with pytest.raises(TypeError, match="Invalid attribute"):  # which is better than a fixed width
+        loaded(files[0], first).to_zarr(tmp_path / "refused.zarr", **ZARR)
+    loaded(files[0], first).drop_encoding().to_zarr(store, **ZARR)
+    loaded(files[1], first).to_zarr(store, append_dim=dim, **ZARR)
+    assert_joins(store, first, second, dim)
+
+
 def test_appending_snapshots(root, tmp_path):
     first, second = (
         with_few_labels(spectra(cl.open_lake(root).sel(snapshot=[n]))) for n in (60, 90)
@@ -229,6 +244,15 @@ def test_other_exports_have_provenance(today, root, tmp_path):
     assert not cl.is_current(tmp_path / "halos.csv", root)
 
 
+def test_a_saved_training_set_names_no_home_folder(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := root.parent))
+    lake = cl.open_lake(root, cache=home / "cache").sel(set="CV", snapshot=90)
+    data = cl.learn.maps_set(lake, "Mgas", pixels=4, kernel="cic", split=cl.learn.Split(by="name"))
+    data.save(tmp_path / "set")
+    assert home.name not in (tmp_path / "set" / "set.json").read_text()
+    np.testing.assert_array_equal(cl.learn.open_set(tmp_path / "set").read(), data.read())
+
+
 @pytest.mark.parametrize("suffix", [".nc", ".zarr"])
 def test_rockstar_columns_with_slashes(tmp_path, suffix):
     (tmp_path / "run").mkdir()
@@ -244,6 +268,7 @@ def test_rockstar_columns_with_slashes(tmp_path, suffix):
         lake.catalog("rockstar", list(names), "`T/|U|` < 0.6"),
         lake.catalog("rockstar", list(names.values()), "`T_over_|U|` < 0.6"),
         lake.apply(lambda box: box.catalog("rockstar")),
+        lake.box().catalog("rockstar"),
     ]
     for number, table in enumerate(tables):
         path = tmp_path / f"{number}{suffix}"
@@ -253,3 +278,22 @@ def test_rockstar_columns_with_slashes(tmp_path, suffix):
         assert [saved[name].item() for name in names.values()] == [0.55, 210, 4.5]
     assert {tables[0][new].source_name: new for new in names.values()} == names
     assert cl.to_pandas(tables[0])["T/|U|"].tolist() == [0.55]
+
+
+@pytest.mark.parametrize("suffix", [".nc", ".zarr"])
+def test_other_results_with_slashes_in_their_names(today, tmp_path, suffix):
+    one = today.sel(run=SHORT)
+    frame = cl.to_pandas(one.catalog("rockstar", "T/|U|"))
+    results = [
+        ("M/L", one.apply(lambda box: {"M/L": 2.0, "a": box.a})),
+        ("M/L", one.apply(lambda box: xr.DataArray(2.0, name="M/L"))),
+        ("T/|U|", one.apply(lambda box: box.catalog("rockstar", "T/|U|")["T_over_|U|"])),
+        ("T/|U|", cl.ensemble.per_run(frame, "mean")),
+    ]
+    for number, (name, result) in enumerate(results):
+        path, result = tmp_path / f"{number}{suffix}", with_few_labels(result)
+        result.to_zarr(path, **ZARR) if suffix == ".zarr" else result.to_netcdf(path)
+        xr.testing.assert_equal(saved := loaded(path, result), result)
+        if isinstance(saved, xr.Dataset):
+            saved = saved[name.replace("/", "_over_")]
+        assert saved.source_name == name

@@ -38,6 +38,19 @@ def test_a_sweep_names_the_package_the_lake_and_the_statistic(lake):
     assert text != lake.power_spectrum("gas", mesh=6).provenance
 
 
+def test_stored_abundances_are_recorded(lake):
+    stored = cl.open_lake(lake._selection.log.storage.root, abundances="stored")
+    usual, other = (json.loads(each.power_spectrum(mesh=4).provenance) for each in (lake, stored))
+    assert other["inputs"][0]["stored_abundances"]
+    assert "stored_abundances" not in usual["inputs"][0]
+
+
+def test_names_may_come_from_a_numpy_array(lake):
+    maps = lake.maps(np.array(["Mgas"]), pixels=4, kernel="cic")
+    assert maps.equals(lake.maps(["Mgas"], pixels=4, kernel="cic"))
+    assert json.loads(maps.provenance)["options"]["fields"] == ["Mgas"]
+
+
 def test_code_and_abbreviated_options_have_hashes(lake):
     def record(function, edges):
         return json.loads(lake.apply(function, 0.0, edges=edges).provenance)
