@@ -14,6 +14,22 @@ def table_sources(table: xr.Dataset) -> list[tuple[Source, slice]]:
 
     The list is empty if the table does not say. A table of N-body twins has the hydro suites' names
     as its coordinate, and is recognised by its attributes.
+
+    Parameters
+    ----------
+    table
+        A table over `row`, such as a result of `Lake.catalog`.
+
+    Returns
+    -------
+    list of tuple
+        For each stretch, its (suite, volume) and the slice of its rows.
+
+    Examples
+    --------
+    >>> halos = cl.open_lake("demo/lake").sel(set="CV", z=0).catalog("halos", "GroupMass")
+    >>> [suite for (suite, _), _ in cl.box.table_sources(halos)]
+    ['IllustrisTNG']
     """
     labels = [table.coords.get(name, table.attrs.get(name)) for name in ("suite", "volume")]
     if any(label is None for label in labels):
