@@ -292,12 +292,13 @@ def test_dead_worker_fails_only_its_item(client):
     assert isinstance(outcomes.pop(1), cl.ResourceError)
     assert outcomes == {0: 0, 2: 2, 3: 3, 4: 4}
 
-    def last_failures(dask_scheduler):
-        failures = dask_scheduler.plugins["camels-lake-activity"].failures.current
-        return {failure.activity for failure in list(failures.values())[-2:]}
+    def listed(dask_scheduler):
+        # These items have no labels, so the success of a later one resolves the failure.
+        failures = dask_scheduler.plugins["camels-lake-activity"].failures
+        return [(f.activity, f.message) for f in (failures.current | failures.resolved).values()]
 
-    # The client's report is on its way, and may overtake the news of the death.
-    wait_until(lambda: client.run_on_scheduler(last_failures) == {"worker", "try-item"})
+    failures = client.run_on_scheduler(listed)
+    assert {activity for activity, why in failures if "died" in why} == {"worker", "try-item"}
 
 
 def test_a_restart_replaces_the_worker_and_keeps_the_dashboard(client):
