@@ -112,6 +112,7 @@ def assert_joins(path, first, second, dim):
     "kind",
     [kind if kind in QUICK else pytest.param(kind, marks=pytest.mark.slow) for kind in QUERIES],
 )
+@pytest.mark.slow
 def test_each_kind_of_result(today, root, tmp_path, kind):
     query, dim = QUERIES[kind]
     dim, files = dim or "particle", [tmp_path / name for name in ("first.nc", "second.nc")]

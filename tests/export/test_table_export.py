@@ -87,6 +87,7 @@ def test_parquet_never_loses_an_earlier_file(tmp_path):
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "mine")
 
 
+@pytest.mark.slow
 def test_without_pyarrow_only_parquet_is_refused_and_before_any_work(tmp_path):
     code = """if True:
         import sys

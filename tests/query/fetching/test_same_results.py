@@ -17,6 +17,7 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
+@pytest.mark.slow
 def test_every_statistic(name, source, whole, lake_root):
     def ask(lake):
         boxes = lake.sel(run=["SB35_0", "SB35_1"], snapshot=90 if name in AT_LAST_SNAPSHOT else 61)
@@ -99,6 +100,7 @@ def test_training_sets(make, source, whole, lake_root, tmp_path):
         np.testing.assert_array_equal(found.columns[name], column)
 
 
+@pytest.mark.slow
 def test_cluster(server, whole, lake_root):
     with cl.cluster(workers=2):
         lake = cl.open_lake(lake_root, source=server.url, max_size="100kB")

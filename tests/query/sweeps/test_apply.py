@@ -364,6 +364,7 @@ print("cached:", lake.apply(summary, version=1).process.equals(remote.process))
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_functions_of_a_script_run_on_worker_processes_and_share_their_cache(path, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
     command = [sys.executable, tmp_path / "script.py", path, tmp_path / "cache"]

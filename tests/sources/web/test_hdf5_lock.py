@@ -12,6 +12,7 @@ pytestmark = pytest.mark.server
 
 
 @pytest.mark.parametrize("surveys", [True, False], ids=["surveyed", "read as it comes"])
+@pytest.mark.slow
 def test_other_threads_can_use_h5py_during_every_request(surveys, server, tmp_path, monkeypatch):
     products = ["snapshot", "subfind", "sublink"]
     cl.synthetic.write_archive(server.root, particles=16, pieces=2, products=products, twins=False)
