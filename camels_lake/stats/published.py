@@ -19,7 +19,8 @@ from camels_lake.results import Statistic, statistic
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.schema.products import CATALOG_PRODUCTS, SNAPSHOT, SPECTRUM_LETTERS
-from camels_lake.stats.clustering.power_spectrum import PowerSpectrum, species_list
+from camels_lake.stats.clustering.painted_points import species_list
+from camels_lake.stats.clustering.power_spectrum import PowerSpectrum
 from camels_lake.stats.clustering.weighted_particles import WeightedParticles, shot_noise_and_totals
 from camels_lake.stats.imaging.channels import field_attrs
 from camels_lake.stats.imaging.grids import grids, labelled_grids

@@ -28,7 +28,7 @@ from camels_lake.runtime.threads import cores, thread_for_each
 
 MULTIPOLES = (0, 2, 4)
 # Without a norm, NumPy would transform float32 in float64, at half the speed.
-_NORM: Final = "ortho"
+FFT_NORM: Final = "ortho"
 _MAX_PASSES = 32
 _NODES_PER_STRETCH = 1 << 22
 # A box that is within both of these limits is too small to gain from many threads.
@@ -77,7 +77,7 @@ class SpectrumLayout(NamedTuple):
     bytes: int
 
 
-def _make_painter(estimator: SpectrumEstimator, slabs: int, shift: float) -> MeshPainter:
+def make_painter(estimator: SpectrumEstimator, slabs: int, shift: float) -> MeshPainter:
     """Return the painter for an estimator's mesh, shifted by `shift` cells.
 
     A coarse mesh is painted more planes at a time, to keep Python's overhead small.
@@ -96,7 +96,7 @@ def choose_layout(
     """
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
     per_kz = 8 * mesh**2 * field_count * len(estimator.shifts)
-    per_thread = _make_painter(estimator, slabs, estimator.shifts[-1]).bytes_per_thread
+    per_thread = make_painter(estimator, slabs, estimator.shifts[-1]).bytes_per_thread
     spare = max(budget - per_kz * depth, budget // 4)
     threads = max(1, min(cores(), spare // per_thread))
     passes = -(-depth // max(1, (budget - threads * per_thread) // per_kz))
@@ -127,16 +127,16 @@ def measure_power(
         width = min(layout.band, depth - low)
         halves = storage[..., : mesh * mesh * width].reshape(*storage.shape[:2], mesh, mesh, width)
         totals = [
-            _transform_planes(field, estimator, shift, low, half, layout.threads)
+            transform_planes(field, estimator, shift, low, half, layout.threads)
             for field, pair in zip(fields, halves, strict=True)
             for shift, half in zip(estimator.shifts, pair, strict=True)
         ]
         _bin_band(halves, low, estimator, sums, layout.threads)
-    return estimator.normalised(sums.sum(axis=0) / _fft_factor(mesh) ** 6, totals[0], totals[-1])
+    return estimator.normalised(sums.sum(axis=0) / fft_factor(mesh) ** 6, totals[0], totals[-1])
 
 
-def _fft_factor(mesh: int) -> float:
-    """Return the factor by which `_NORM` scales a transform along one axis: 1 / sqrt(mesh)."""
+def fft_factor(mesh: int) -> float:
+    """Return the factor by which `FFT_NORM` scales a transform along one axis: 1 / sqrt(mesh)."""
     # NumPy computes the factor in float32.
     return float(np.reciprocal(np.sqrt(np.float32(mesh))))
 
@@ -147,7 +147,7 @@ def _plane_batches(mesh: int) -> list[slice]:
     return [slice(start, min(start + step, mesh)) for start in range(0, mesh, step)]
 
 
-def _transform_planes(
+def transform_planes(
     field: ParticleStream | np.ndarray,
     estimator: SpectrumEstimator,
     shift: float,
@@ -166,10 +166,10 @@ def _transform_planes(
         # A plane is contiguous in `half`, or all threads would wait for the same new pages.
         modes = half[xs]
         if half.shape[2] > mesh // 2:
-            np.fft.rfft(planes, norm=_NORM, out=modes)
+            np.fft.rfft(planes, norm=FFT_NORM, out=modes)
         else:
-            modes[:] = np.fft.rfft(planes, norm=_NORM)[..., low : low + half.shape[2]]
-        np.fft.fft(modes, axis=1, norm=_NORM, out=modes)
+            modes[:] = np.fft.rfft(planes, norm=FFT_NORM)[..., low : low + half.shape[2]]
+        np.fft.fft(modes, axis=1, norm=FFT_NORM, out=modes)
         sums[xs] = means
 
     def transform_mesh(cube: np.ndarray, batch: slice) -> None:
@@ -179,7 +179,7 @@ def _transform_planes(
         receive(batch, planes, means.tolist())
 
     if isinstance(field, ParticleStream):
-        painter = _make_painter(estimator, field.slabs, shift)
+        painter = make_painter(estimator, field.slabs, shift)
         if mesh <= _SMALL_MESH and field.rows <= _FEW_PARTICLES:
             painter = replace(painter, stretch_planes=mesh, fewest_stretches=2)
         painter.paint(field, receive, threads)
@@ -188,7 +188,7 @@ def _transform_planes(
     sums *= mesh * mesh
     if low == 0:
         # The mean never enters float32, where its rounding would swamp a smooth early box.
-        half[:, 0, 0] = (sums - sums.mean()) * _fft_factor(mesh) ** 2
+        half[:, 0, 0] = (sums - sums.mean()) * fft_factor(mesh) ** 2
     return float(sums.sum())
 
 
@@ -210,7 +210,7 @@ def _bin_band(
         part = halves[:, :, :, ys].swapaxes(2, 3)
         modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
         modes[:] = part
-        np.fft.fft(modes, axis=3, norm=_NORM, out=modes)
+        np.fft.fft(modes, axis=3, norm=FFT_NORM, out=modes)
         if estimator.interlaced:
             for plain, shifted in modes:
                 phase_xy = np.outer(phase[ys], phase).astype(np.complex64)

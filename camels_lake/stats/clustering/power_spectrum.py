@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -10,32 +11,18 @@ import xarray as xr
 from camels_lake import limits
 from camels_lake.box import Box, BoxList
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError, check_choice, check_flags
+from camels_lake.errors import check_choice, check_flags
 from camels_lake.kernels.backends import backend_of
 from camels_lake.kernels.backends.interface import SpectrumJob
 from camels_lake.kernels.spectra.modes import mode_bins
-from camels_lake.kernels.spectra.paint import ParticleStream
 from camels_lake.kernels.spectra.spectrum import SpectrumEstimator
 from camels_lake.kernels.spectra.windows import ORDERS
 from camels_lake.results import Result, statistic
 from camels_lake.runtime.devices import Device
-from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
 from camels_lake.schema.products import SNAPSHOT
-from camels_lake.stats.clustering.weighted_halos import WeightedHalos
-from camels_lake.stats.clustering.weighted_particles import (
-    WeightedParticles,
-    particle_stream,
-    shot_noise_and_totals,
-    shot_noise_from_index,
-    slab_count,
-)
-from camels_lake.stats.species import MASSIVE_SPECIES, check_summable
+from camels_lake.stats.clustering.painted_points import PaintedPoints
+from camels_lake.stats.clustering.weighted_particles import WeightedParticles, shot_noise_from_index
 from camels_lake.stats.whole_box import check_size_known, check_whole_box
-from camels_lake.where import parse
-
-SpectrumSource = WeightedParticles | WeightedHalos
-
-_HALO_MESH = 256  # catalogs are too sparse for a finer mesh to show more than shot noise
 
 _POWER_ATTRS = {"long_name": "power spectrum", "units": "(Mpc/h)^3"}
 _SHOT_NOISE_ATTRS = {"long_name": "shot noise", "units": "(Mpc/h)^3"}
@@ -94,34 +81,15 @@ class PowerSpectrum:
 
     def __post_init__(self) -> None:
         """Raise a UsageError if an option is invalid, or contradicts another."""
-        # An empty list of species is refused in the same way as an unknown name.
-        for name in self._all_species if self._first_species else [""]:
-            check_choice("species", name, [*MASSIVE_SPECIES, *HALO_KINDS])
+        self.needs()  # checks the choice of points
         check_choice("window", self.window, ORDERS)
-        check_flags(vars(self), "interlaced remove_shot_noise redshift_space multipoles wind")
+        check_flags(vars(self), "interlaced remove_shot_noise multipoles")
         if self.mesh is not None:
             limits.MESH.check("mesh", self.mesh)
-        for weight in (self.weight, self.cross_weight):
-            if not isinstance(weight, str | None):
-                raise UsageError(f"A weight is a field or a product of fields, not {weight!r}.")
-            limits.EXPRESSION.check_length("The weight", weight)
-        if self.weight and "gas" in self._first_species:
-            check_summable(self.weight)
-        if self.cross_weight and self.cross == "gas":
-            check_summable(self.cross_weight)
-        if self.cross is None and self.cross_weight is not None:
-            raise UsageError("cross_weight needs cross=, the species that it weights.")
-        if self.where is not None:
-            parse(self.where)  # refuses a malformed condition
-            if self.needs() == (SNAPSHOT,):
-                raise UsageError("where= chooses among halos, subhalos or rockstar, not particles.")
 
     def needs(self) -> tuple[str, ...]:
         """Return the products that the species come from: the snapshot, catalogs, or both."""
-        products = (
-            CATALOG_KINDS[n].product if n in CATALOG_KINDS else SNAPSHOT for n in self._all_species
-        )
-        return tuple(dict.fromkeys(products))
+        return self._points.products
 
     def template(self, box: Box) -> xr.DataArray:
         """Return a spectrum that has all its labels, and NaN for its values."""
@@ -134,7 +102,7 @@ class PowerSpectrum:
         were ingested. The shot noise is then a lazy coordinate, which xarray computes whenever
         spectra are divided.
         """
-        sources = [source for pair in self._pairs for source in pair]
+        sources = [source for pair in self._points.pairs for source in pair]
         if not all(isinstance(s, WeightedParticles) and s.is_indexed for s in sources):
             return {}
         noise, is_known = self.indexed_shot_noise(boxes)
@@ -145,7 +113,7 @@ class PowerSpectrum:
 
         It is NaN for a box whose masses are not in the lake.
         """
-        pairs = cast(list[tuple[WeightedParticles, WeightedParticles]], self._pairs)
+        pairs = cast(list[tuple[WeightedParticles, WeightedParticles]], self._points.pairs)
         mass, squared_mass = (boxes.indexed(SNAPSHOT, name) for name in ("mass", "squared_mass"))
         volumes = boxes.indexed(SNAPSHOT, "box_size") ** 3
         is_unknown = (boxes.indexed(SNAPSHOT, "rows") > 0) & (mass == 0) | (volumes == 0)[:, None]
@@ -158,74 +126,31 @@ class PowerSpectrum:
 
     def inputs(self, box: Box) -> int:
         """Open the fields that will be read, and return the bytes that are cached on the way: 0."""
-        for pair in self._pairs:
-            self._streams(box, pair, {})
+        self._points.open_fields(box)
         return 0
 
     def memory(self, box: Box) -> int:
         """Return the bytes of host memory that the spectrum of this box needs."""
-        rows = sum(box.row_counts()) if SNAPSHOT in self.needs() else 0
+        rows = self._points.particle_count(box)
         return backend_of(self.device).spectrum_bytes(self._job(box), rows)
 
     def compute(self, box: Box) -> Result:
         """Read the box, and return the labelled spectrum of each species."""
-        backend, job, pairs = backend_of(self.device), self._job(box), self._pairs
+        backend, job, pairs = backend_of(self.device), self._job(box), self._points.pairs
         backend.check_spectrum(job._replace(streams=len(set(pairs[0]))))
-        noises, totals = zip(*(shot_noise_and_totals(box, *pair) for pair in pairs), strict=True)
-        streams = [self._streams(box, *each) for each in zip(pairs, totals, strict=True)]
+        opened = (self._points.streams(box, pair, self.device) for pair in pairs)
+        streams, noises = zip(*opened, strict=True)
         noise = np.array(noises) * box.size**3
         power = box.size**3 * np.array([backend.spectrum(pair, job) for pair in streams])
         if self.remove_shot_noise:
             power[:, 0] -= noise[:, None]
         return self._labelled(box, power, noise)
 
-    @property
-    def _first_species(self) -> list[str]:
-        """The option `species` as a list."""
-        return species_list(self.species)
-
-    @property
-    def _all_species(self) -> list[str]:
-        """The names in `species`, followed by `cross` if there is one."""
-        if self.cross is None:
-            return self._first_species
-        return [*self._first_species, self.cross]
-
-    @property
-    def _pairs(self) -> list[tuple[SpectrumSource, SpectrumSource]]:
-        """The two sets of weighted points in each species' spectrum; equal unless `cross`."""
-        firsts = [self._weighted(name, self.weight) for name in self._first_species]
-        if self.cross is None:
-            return [(first, first) for first in firsts]
-        second = self._weighted(self.cross, self.cross_weight)
-        return [(first, second) for first in firsts]
-
-    def _weighted(self, species: str, weight: str | None) -> SpectrumSource:
-        """Return a species with its weight, which by default is 1 for halos and else the mass."""
-        if species in CATALOG_KINDS:
-            return WeightedHalos(species, weight or "1", self.where)
-        return WeightedParticles(species, weight or "Masses", self.wind)
-
-    def _slab_count(self, box: Box) -> int:
-        """Return the number of slabs along x that all points of this spectrum are sorted into."""
-        return slab_count(box, SNAPSHOT in self.needs())
-
-    def _streams(
-        self, box: Box, pair: Sequence[SpectrumSource], totals: dict[WeightedParticles, float]
-    ) -> list[ParticleStream]:
-        """Return the points to paint for a spectrum: one stream, or two for a cross spectrum.
-
-        `totals` has the sums of the particles' weights, where those are known.
-        """
-
-        def stream_of(source: SpectrumSource) -> ParticleStream:
-            """Open the points of one species."""
-            if isinstance(source, WeightedHalos):
-                return source.stream(box, self._slab_count(box), self.redshift_space)
-            total = totals.get(source, 1.0)
-            return particle_stream(box, source, self.redshift_space, self.device, total)
-
-        return list(map(stream_of, dict.fromkeys(pair)))
+    @cached_property
+    def _points(self) -> PaintedPoints:
+        """The options that choose the points."""
+        choice = self.species, self.weight, self.where, self.redshift_space, self.wind
+        return PaintedPoints(*choice, self.cross, self.cross_weight)
 
     def _estimator(self, box: Box) -> SpectrumEstimator:
         """Return the spectrum kernel's settings: mesh, window order, interlacing and multipoles.
@@ -235,18 +160,13 @@ class PowerSpectrum:
         """
         check_whole_box(box, "a power spectrum")
         check_size_known(box)
-        if self.mesh is not None:
-            mesh = int(self.mesh)
-        elif SNAPSHOT in self.needs() and box.particles_per_side:
-            mesh = 2 * box.particles_per_side
-        else:
-            mesh = _HALO_MESH
+        mesh = self._points.default_mesh(box) if self.mesh is None else int(self.mesh)
         return SpectrumEstimator(mesh, ORDERS[self.window], self.interlaced, self.multipoles)
 
     def _job(self, box: Box) -> SpectrumJob:
         """Return the estimator and the numbers of streams and slabs, for a back end to plan by."""
         streams = 1 if self.cross is None else 2
-        return SpectrumJob(self._estimator(box), streams, self._slab_count(box))
+        return SpectrumJob(self._estimator(box), streams, self._points.slab_count(box))
 
     def _labelled(self, box: Box, power: Any, noise: Any) -> Result:
         """Return the labelled spectrum, with `noise` as its coordinate `shot_noise`.
@@ -254,7 +174,7 @@ class PowerSpectrum:
         `power` broadcasts to (species, multipole, k), and `noise` to (species,). The result has the
         first two dimensions only if the options ask for them.
         """
-        estimator, names = self._estimator(box), self._first_species
+        estimator, names = self._estimator(box), self._points.names
         coords, attrs = spectrum_labels(estimator.mesh, box.size)
         has_one_species = isinstance(self.species, str)
         leading: dict[str, list[Any]] = {} if has_one_species else {"species": names}
@@ -263,34 +183,18 @@ class PowerSpectrum:
         if self.multipoles:
             leading["ell"] = list(estimator.poles)
         coords |= leading | {"shot_noise": noise_coord}
-        first, second = self._pairs[0]
         attrs |= {
             "window": self.window,
             "interlaced": int(self.interlaced),
             "shot_noise_removed": int(self.remove_shot_noise),
-            "weight": first.weight,
-            "space": "redshift, along z" if self.redshift_space else "real",
-            "wind": "counted as stars" if self.wind else "not counted as stars",
+            **self._points.attrs,
         }
-        if self.cross:
-            attrs |= {"cross": self.cross, "cross_weight": second.weight}
-        if self.where:
-            attrs["where"] = self.where
-        if has_one_species:
-            attrs["species"] = names[0]
         values = np.full((len(names), len(estimator.poles), len(coords["k"][1])), power)
         values = values.reshape(*map(len, leading.values()), -1)
         return Result.labelled(values, coords, (*leading, "k"), "power", attrs)
 
 
 power_spectrum = statistic(PowerSpectrum, id="power_spectrum", version=1, on_gpu=True)
-
-
-def species_list(species: Any) -> list[Any]:
-    """Return the option `species`, which is one name or a list of names, as a list."""
-    if isinstance(species, list | tuple):
-        return limits.LIST.listed("species", species)
-    return [species]
 
 
 def spectrum_labels(mesh: int, box_size: float) -> tuple[dict[str, Any], dict[str, Any]]:
