@@ -57,6 +57,9 @@ OBJECTS = Limit("Cutouts, or starts of trees, in one call", 10**7, 0)
 
 # Statistics
 MESH = Limit("Nodes along a side of a spectrum's mesh", 4096, 2)
+SHELLS = Limit("Shells of a bispectrum", 128)
+SHELL_REACH = Limit("Outer edge of a bispectrum's shell, in fundamental frequencies", 512, 0)
+TRIANGLES = Limit("Combinations of k1, k2 and mu in a bispectrum", 100_000)
 MAP_PIXELS = Limit("Pixels along a side of a map", 16_384)
 SLABS = Limit("Slabs along an axis", 4096)
 GRID_PIXELS = Limit("Voxels along a side of a grid", 2048)

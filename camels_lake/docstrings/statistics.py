@@ -14,42 +14,61 @@ device
 
 # Power spectra
 
-POWER_SPECTRUM = f"""\
+PAINTED_SPECIES = """\
 species
     The particles ("matter", "gas", "dm", "stars" or "bh") or the catalog ("halos", "subhalos" or
     "rockstar") whose density is measured. A list adds the dimension ``species``. A species
     without particles gives NaN.
-mesh
-    The number of mesh nodes along each side of the box. The default is twice the number of
-    particles per side, or 256 if the spectrum involves only catalogs.
+"""
+
+PAINTING = """\
 window
     How a particle is assigned to the mesh: "ngp", "cic", "tsc" or "pcs". The window is always
     divided out of the spectrum.
 interlaced
     Whether to average with a second mesh that is shifted by half a cell, which cancels most
     aliasing.
-remove_shot_noise
-    Whether to subtract the coordinate ``shot_noise`` from the monopole.
+"""
+
+PAINTED_WEIGHT = """\
 weight
     What each particle carries: a field, or a product of fields such as
     ``"ElectronPressure*Volume"``. For a catalog, an expression of its fields. The spectrum is
     that of the weight's density over its mean density. By default particles carry their mass, and
     halos count equally. A density or pressure of the gas is refused unless it is multiplied by
     ``Volume`` or a mass, and so is a weight whose values mostly cancel.
-cross
-    A second species, which makes the result a cross spectrum.
-cross_weight
-    The weight of the second species, with the same meaning and default as `weight`.
+"""
+
+PAINTED_CUT = """\
 where
     A condition that chooses the rows of a catalog, such as ``"SubhaloMass > 1e11"``, in comoving
     Mpc/h and Msun/h. It cannot be used with particles alone. By default all rows count.
 redshift_space
     Whether to move particles along z by v_z / (a H), as a distant observer would infer.
-multipoles
-    Whether to add the dimension ``ell`` = 0, 2, 4, with the multipoles about the z axis.
+"""
+
+PAINTED_WIND_AND_DEVICE = f"""\
 wind
     Whether wind particles count as stars, as they do in CAMELS. They always count as matter.
 {_DEVICE}"""
+
+POWER_SPECTRUM = f"""\
+{PAINTED_SPECIES}\
+mesh
+    The number of mesh nodes along each side of the box. The default is twice the number of
+    particles per side, or 256 if the spectrum involves only catalogs.
+{PAINTING}\
+remove_shot_noise
+    Whether to subtract the coordinate ``shot_noise`` from the monopole.
+{PAINTED_WEIGHT}\
+cross
+    A second species, which makes the result a cross spectrum.
+cross_weight
+    The weight of the second species, with the same meaning and default as `weight`.
+{PAINTED_CUT}\
+multipoles
+    Whether to add the dimension ``ell`` = 0, 2, 4, with the multipoles about the z axis.
+{PAINTED_WIND_AND_DEVICE}"""
 
 # Maps, grids and stamps
 

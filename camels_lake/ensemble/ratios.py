@@ -17,6 +17,7 @@ from camels_lake.schema.products import ROW
 _BIN_TOLERANCE = 1e-9  # relative
 _BOX_DIMS = *LIST_DIMS, *GRID_DIMS
 _OBJECT_COORDS = [*_BOX_DIMS, "id", "start_snapshot", "start_id"]  # which identify a table's row
+_TRIANGLE_EDGES = [f"k{side}_{end}" for side in "123" for end in ("low", "high")]
 _DROPPED_COORDS = ["shot_noise", "device"]  # which describe one term, but not the quotient
 
 
@@ -99,7 +100,10 @@ def _align_terms(above: Any, below: Any) -> tuple[Any, Any]:
     """
     bin_dims = [dim for dim in above.dims if dim in below.dims and dim not in _BOX_DIMS]
     for dim in bin_dims:
-        if not _same_bins(above[dim], below[dim]):
+        # A bispectrum's triangles are only numbered, so their shells tell whether they are alike.
+        edges = [name for name in _TRIANGLE_EDGES if name in above.coords and name in below.coords]
+        names = [dim, *edges] if dim == "triangle" else [dim]
+        if not all(_same_bins(above[name], below[name]) for name in names):
             advice = "`cl.ensemble.rebin` gives" if dim == "k" else "Choose or compute"
             raise UsageError(f"The terms of the ratio differ along {dim}. {advice} the same bins.")
     if ROW in bin_dims and not _same_objects(above, below):

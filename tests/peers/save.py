@@ -3,6 +3,7 @@
 Run it with the peer's own Python (Pylians 0.12 or abacusutils 2.1, with h5py and SciPy):
 
     python tests/peers/save.py pylians ../shared/data
+    python tests/peers/save.py pylians_bispectra ../shared/data
     python tests/peers/save.py abacus ../shared/data
 """
 
@@ -15,6 +16,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.helpers import reference_statistics
 from tests.helpers.handmade_snapshots import BOX, COSMOLOGY, A, H
+from tests.helpers.reference_bispectra import PYLIANS_CASE
 
 MESH = 32
 # log10(1 + z), and the photoionisation rate there in IllustrisTNG's background.
@@ -146,6 +148,24 @@ def pylians(by_name):
     yield from pylians_maps(by_name)
 
 
+def pylians_bispectra(by_name):
+    """Yield Pylians' B, Q and k3 of the sample box's matter, over (k1, k2, mu)."""
+    import MAS_library
+    import Pk_library
+
+    data, size = by_name["sample"]
+    positions, masses = float32_particles(data, "matter")
+    grid, theta = np.zeros((PYLIANS_CASE["mesh"],) * 3, "f4"), np.arccos(PYLIANS_CASE["mu"])
+    MAS_library.MA(positions, grid, size, "TSC", W=masses)
+    grid /= np.mean(grid, dtype="f8")
+    results = [
+        [Pk_library.Bk(grid - 1, size, k1, k2, theta, "TSC", 1) for k2 in PYLIANS_CASE["k2"]]
+        for k1 in PYLIANS_CASE["k1"]
+    ]
+    values = np.array([[(each.B, each.Q, each.k[2:]) for each in row] for row in results])
+    yield from zip(("B", "Q", "k3"), np.moveaxis(values, 2, 0), strict=True)
+
+
 def abacus(by_name):
     """Yield abacusutils' interlaced spectra up to Nyquist, past which its mode counts differ."""
     from abacusnbody.analysis import power_spectrum as peer
@@ -163,6 +183,8 @@ def abacus(by_name):
 
 
 if __name__ == "__main__":
-    peer = {"pylians": pylians, "abacus": abacus}[sys.argv[1]]
+    peer = {"pylians": pylians, "pylians_bispectra": pylians_bispectra, "abacus": abacus}[
+        sys.argv[1]
+    ]
     answers = dict(peer(load_boxes(Path(sys.argv[2]))))
     np.savez_compressed(Path(__file__).with_name(f"{sys.argv[1]}.npz"), **answers)

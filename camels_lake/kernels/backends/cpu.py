@@ -14,6 +14,7 @@ from camels_lake.runtime.memory import memory
 from camels_lake.runtime.threads import cores, thread_for_each
 
 if TYPE_CHECKING:
+    from camels_lake.kernels.bispectra.bispectrum import BispectrumJob, Measurement
     from camels_lake.kernels.imaging.footprints import SmoothedParticles
     from camels_lake.kernels.imaging.project import Projector
     from camels_lake.kernels.imaging.voxels import Voxelizer
@@ -55,6 +56,18 @@ class CpuBackend(Backend):
         from camels_lake.kernels.spectra.spectrum import measure_power
 
         return measure_power(streams, job.estimator, _spectrum_layout(job))
+
+    def bispectrum_bytes(self, job: BispectrumJob, rows: int) -> int:
+        """Return the bytes for as many threads as the memory budget allows."""
+        from camels_lake.kernels.bispectra.bispectrum import cpu_bytes, cpu_threads
+
+        return cpu_bytes(job, cpu_threads(job))
+
+    def bispectrum(self, stream: ParticleStream, job: BispectrumJob) -> Measurement:
+        """Return the bispectrum of a stream of particles, and the power of its shells."""
+        from camels_lake.kernels.bispectra.bispectrum import measure_on_cpu
+
+        return measure_on_cpu(stream, job)
 
     def project(
         self,

@@ -19,6 +19,7 @@ from camels_lake.kernels.blocks import ROWS_PER_BLOCK, LazyBlock, block_ranges
 from camels_lake.runtime.threads import cores
 
 if TYPE_CHECKING:
+    from camels_lake.kernels.bispectra.bispectrum import BispectrumJob, Measurement
     from camels_lake.kernels.imaging.footprints import SmoothedParticles
     from camels_lake.kernels.imaging.project import Projector
     from camels_lake.kernels.imaging.voxels import Voxelizer
@@ -88,6 +89,25 @@ class GpuBackend(Backend):
         from camels_lake.kernels.gpu import spectrum
 
         return spectrum.measure_power(streams, job.estimator)
+
+    def bispectrum_bytes(self, job: BispectrumJob, rows: int) -> int:
+        """Return the host's bytes for counting triangles, and for particles on their way."""
+        from camels_lake.kernels.bispectra.bispectrum import host_counting_bytes
+
+        return host_counting_bytes(job.triangles) + gpu_staging_bytes(rows, 64)
+
+    def check_bispectrum(self, job: BispectrumJob) -> None:
+        """Raise a ResourceError if the job does not fit on the GPU, or the self-check fails."""
+        from camels_lake.kernels.gpu import bispectrum, self_check
+
+        bispectrum.require_memory(job)
+        self_check.check_bispectra(job)
+
+    def bispectrum(self, stream: ParticleStream, job: BispectrumJob) -> Measurement:
+        """Return the bispectrum of a stream of particles, and the power of its shells."""
+        from camels_lake.kernels.gpu import bispectrum
+
+        return bispectrum.measure(stream, job)
 
     def check_maps(self, projector: Projector, channels: int) -> None:
         """Raise a ResourceError if the maps do not fit on the GPU, or the self-check fails."""

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 if TYPE_CHECKING:
+    from camels_lake.kernels.bispectra.bispectrum import BispectrumJob, Measurement
     from camels_lake.kernels.blocks import LazyBlock
     from camels_lake.kernels.imaging.footprints import SmoothedParticles
     from camels_lake.kernels.imaging.project import Projector
@@ -98,6 +99,19 @@ class Backend(ABC):
         The result is over (multipole, bin), in units of the box's volume. Shot noise is not
         subtracted.
         """
+
+    # Bispectra
+
+    @abstractmethod
+    def bispectrum_bytes(self, job: BispectrumJob, rows: int) -> int:
+        """Return the bytes of host memory that the bispectrum of `rows` particles takes."""
+
+    def check_bispectrum(self, job: BispectrumJob) -> None:  # noqa: B027
+        """Raise a ResourceError if the device lacks the memory for a bispectrum, or is faulty."""
+
+    @abstractmethod
+    def bispectrum(self, stream: ParticleStream, job: BispectrumJob) -> Measurement:
+        """Return the bispectrum of a stream of particles, and the power of its shells."""
 
     # Maps
 

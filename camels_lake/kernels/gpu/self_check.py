@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from camels_lake.errors import ResourceError
+from camels_lake.kernels.bispectra.bispectrum import BispectrumJob, measure_on_cpu
+from camels_lake.kernels.bispectra.triangles import Shell, Triangles
 from camels_lake.kernels.blocks import LazyBlock
-from camels_lake.kernels.gpu import imaging, radii, scheduling, spectrum
+from camels_lake.kernels.gpu import bispectrum, imaging, radii, scheduling, spectrum
 from camels_lake.kernels.gpu.neighbours import MAX_NEIGHBOURS
 from camels_lake.kernels.imaging.footprints import PixelWindow, SmoothedParticles
 from camels_lake.kernels.imaging.levels import plan_levels
@@ -28,6 +30,7 @@ _SIZE, _SLABS, _COUNT = 7.5, 16, 4000
 _BLOCK_ROWS = 500  # several blocks are in flight at once, as in a real job
 _MESH, _MAP_PIXELS, _GRID_PIXELS = 40, 96, 32
 _BINS = 24  # further past the Nyquist frequency, dividing by the window magnifies rounding
+_SHELLS = Shell(1, 9), Shell(9, 30), Shell(30, 64)
 _DTYPES = np.float32, np.float64  # of positions; each has its own compiled kernels
 _TOLERANCE = 1e-4  # the devices round in different orders, which leaves about 1e-6
 
@@ -114,6 +117,17 @@ def _particle_blocks() -> Iterator[list[LazyBlock[SmoothedParticles]]]:
     )
 
 
+def _tiny_stream(dtype: type) -> ParticleStream:
+    """Return the tiny box as a stream of particles with positions of this type."""
+    particles, offsets = _tiny_box()
+    arrays = [particles.positions.astype(dtype), particles.values[:, 0].astype(np.float32)]
+    return ParticleStream(
+        _SIZE,
+        _SLABS,
+        lambda first, last: _lazy_blocks(WeightedPoints, arrays, offsets[first], offsets[last]),
+    )
+
+
 def _relative_difference(actual: np.ndarray, expected: np.ndarray, floor: float = 0.01) -> float:
     """Return the largest |actual - expected| / (|expected| + floor * mean(|expected|))."""
     return float(np.max(abs(actual - expected) / (abs(expected) + floor * abs(expected).mean())))
@@ -130,22 +144,31 @@ def _check_spectra(estimator: cpu_spectrum.SpectrumEstimator) -> Iterator[float]
 
     A call returns None, since the decorator consumes the differences that this yields.
     """
-    particles, offsets = _tiny_box()
-
-    def stream(dtype: type) -> ParticleStream:
-        """Return the tiny box as a stream of particles with positions of this type."""
-        arrays = [particles.positions.astype(dtype), particles.values[:, 0].astype(np.float32)]
-        return ParticleStream(
-            _SIZE,
-            _SLABS,
-            lambda first, last: _lazy_blocks(WeightedPoints, arrays, offsets[first], offsets[last]),
-        )
-
     layout = cpu_spectrum.choose_layout(estimator, 1, _SLABS, memory.budget)
-    expected = cpu_spectrum.measure_power([stream(np.float32)], estimator, layout)
+    expected = cpu_spectrum.measure_power([_tiny_stream(np.float32)], estimator, layout)
     for dtype in _DTYPES:
-        errors = abs(spectrum.measure_power([stream(dtype)], estimator) - expected) / expected[0]
+        errors = (
+            abs(spectrum.measure_power([_tiny_stream(dtype)], estimator) - expected) / expected[0]
+        )
         yield np.max(errors[:, :_BINS])
+
+
+def check_bispectra(job: BispectrumJob) -> None:
+    """Raise `ResourceError` unless the GPU's bispectra with these options match the CPU's."""
+    listed = None if job.triangles.listed is None else ((0, 0, 0), (0, 1, 1), (0, 1, 2))
+    triangles, estimator = Triangles(_SHELLS, listed), replace(job.estimator, mesh=_MESH)
+    _check_bispectra(BispectrumJob(estimator, triangles, _SLABS, job.remove_shot_noise))
+
+
+@_run_once("bispectra")
+def _check_bispectra(job: BispectrumJob) -> Iterator[float]:
+    """Raise `ResourceError` unless the GPU's bispectra match the CPU's, for both position dtypes.
+
+    A call returns None, since the decorator consumes the differences that this yields.
+    """
+    expected = measure_on_cpu(_tiny_stream(np.float32), job)
+    for dtype in _DTYPES:
+        yield from map(_relative_difference, bispectrum.measure(_tiny_stream(dtype), job), expected)
 
 
 @_run_once("radii")

@@ -17,6 +17,7 @@ from cupyx import jit
 from camels_lake.kernels.gpu import fft, scheduling
 from camels_lake.kernels.gpu.paint import deposit
 from camels_lake.kernels.gpu.translation import GpuKernel
+from camels_lake.kernels.spectra.contrast_modes import modes_shape, row_adder
 from camels_lake.kernels.spectra.modes import bin_count, bin_of_mode, legendre, mode_weight
 from camels_lake.kernels.spectra.paint import MeshPainter, ParticleStream
 from camels_lake.kernels.spectra.spectrum import SpectrumEstimator
@@ -79,6 +80,21 @@ def measure_power(streams: Sequence[ParticleStream], estimator: SpectrumEstimato
             lines, batch[0], batch[-1], *shape, correction, sums.ravel(), threads=64
         )
     return estimator.normalised(cupy.asnumpy(sums.sum(axis=0)), fields[0][0][1], fields[-1][0][1])
+
+
+def contrast_modes(stream: ParticleStream, estimator: SpectrumEstimator, reach: int) -> Any:
+    """Return what the CPU's `contrast_modes` does, as an array on the GPU."""
+    modes: Any = None
+    for shift in estimator.shifts:
+        half, total = _half_transform(stream, estimator, shift)
+        if modes is None:  # only now has this task its turn on the GPU
+            modes = cupy.zeros(modes_shape(estimator.mesh, reach), np.complex64)
+        add_rows = row_adder(modes, half, total, estimator, shift, fft.transform_along_x)
+        for first in range(0, len(modes), _BATCH_PLANES):
+            add_rows(slice(first, first + _BATCH_PLANES))
+        del half, add_rows  # before the next mesh is painted
+    modes[0, 0, 0] *= 0
+    return modes
 
 
 def _half_transform(

@@ -1,0 +1,209 @@
+"""Sums of the products of three modes over the closed triangles in three shells.
+
+Such a sum is the mean, over the box, of the product of the shells' fields. That product has no wave
+of more periods than the sum of the shells' reaches, so any mesh with more nodes a side gives the
+mean exactly.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from camels_lake.kernels.bispectra.series import (
+    ArrayDevice,
+    MeshTransform,
+    sums_by_length,
+    sums_in_shells,
+    up_to,
+)
+from camels_lake.kernels.bispectra.triangles import Shell
+
+_PLANES_AT_ONCE = 64  # of an octant, that are held between the transforms along x and along y
+_LARGEST_FOR_ONE_THREAD = 80  # half the side of a mesh; threads share the planes of a larger one
+# A mesh must be this much smaller than the last to be worth transforming the shells again.
+_WORTHWHILE_RATIO = 0.6
+
+
+class ShellField(NamedTuple):
+    """The field that has the modes of a series within a shell, and no others."""
+
+    series: int  # its index in a list of series
+    shell: Shell
+
+
+def exact_half(total_reach: Any) -> Any:
+    """Return half the side of the smallest even mesh that is exact for a sum of three reaches."""
+    return total_reach // 2 + 1
+
+
+def sums_by_products(
+    series: Sequence[Any], fields: list[ShellField], sides: np.ndarray, device: ArrayDevice
+) -> np.ndarray:
+    """Return the sum of each triangle, by one product of three fields on a mesh for each.
+
+    `sides` has indices into `fields` over (triangle, side). This suits many triangles of few
+    shells. Triangles of about one size share a mesh.
+    """
+    reaches = np.array([field.shell.reach for field in fields])
+    halves, sums = exact_half(reaches[sides].sum(axis=1)), np.zeros(len(sides))
+    half = halves.max(initial=0)
+    while half:
+        chosen = (halves <= half) & (halves > _WORTHWHILE_RATIO * half)
+        used, rows = np.unique(sides[chosen].ravel(), return_inverse=True)
+        own_fields = [fields[index] for index in used]
+        sums[chosen] = _mean_products(series, own_fields, rows.reshape(-1, 3), int(half), device)
+        half = halves[halves <= _WORTHWHILE_RATIO * half].max(initial=0)
+    return sums
+
+
+def _mean_products(
+    series: Sequence[Any],
+    fields: list[ShellField],
+    sides: np.ndarray,
+    half: int,
+    device: ArrayDevice,
+) -> np.ndarray:
+    """Return the mean product of each triple of fields, on one mesh of side 2 `half`."""
+    reach = max(field.shell.reach for field in fields)
+    transform = MeshTransform(half, reach, series[0], device.xp)
+    product_sums, total = device.product_sums(sides), np.zeros(len(sides))
+
+    def add_block(xs: slice, values: Any, nodes: int) -> np.ndarray:
+        """Return the sums over one block of planes."""
+        return product_sums(values, nodes)
+
+    for sums in _map_blocks(add_block, series, fields, transform, device):
+        total += sums
+    return total / (transform.parts * half) ** 3
+
+
+def sums_by_pairs(
+    series: Sequence[Any], fields: list[ShellField], sides: np.ndarray, device: ArrayDevice
+) -> np.ndarray:
+    """Return what `sums_by_products` does, by one product for each pair of first and second sides.
+
+    The product is transformed back and multiplied by the third side's series, which gives every
+    third shell at once. This suits triangles that have many third sides for each pair.
+    """
+    groups: dict[tuple[int, int, int], list[int]] = defaultdict(list)
+    for number, (first, second, third) in enumerate(sides.tolist()):
+        groups[min(first, second), max(first, second), fields[third].series].append(number)
+    sums, small, large = np.zeros(len(sides)), [], []
+
+    def add_group(key: tuple[int, int, int], shells: list[Shell], half: int) -> None:
+        """Fill in the sums of the triangles that share two sides, and the series of the third."""
+        pair = [fields[index] for index in dict.fromkeys(key[:2])]
+        third = up_to(series[key[2]], max(shell.reach for shell in shells))
+        sums[groups[key]] = sums_in_shells(_pair_sums(series, pair, third, half, device), shells)
+
+    for key, numbers in groups.items():
+        shells = [fields[index].shell for index in sides[numbers, 2]]
+        reach = sum(fields[index].shell.reach for index in key[:2]) + max(s.reach for s in shells)
+        jobs = small if exact_half(reach) <= _LARGEST_FOR_ONE_THREAD else large
+        jobs.append((key, shells, exact_half(reach)))
+    small.sort(key=lambda job: -job[2])
+    device.for_each(lambda job: add_group(*job), small)
+    for job in large:
+        add_group(*job)
+    return sums
+
+
+def _pair_sums(
+    series: Sequence[Any], pair: list[ShellField], third: Any, half: int, device: ArrayDevice
+) -> np.ndarray:
+    """Return the sums over triangles for each |n|^2 of the series `third`.
+
+    `pair` has the fields of the other two sides, or one field for both.
+    """
+    parts, count = third.shape[:2]
+    reach = max(count - 1, *(field.shell.reach for field in pair))
+    transform = MeshTransform(half, reach, third, device.xp)
+    planes = device.xp.empty((parts, half, parts, parts, count, count), third.dtype)
+
+    def transform_product(xs: slice, values: Any, nodes: int) -> None:
+        """Multiply the two fields on a block of planes, and transform that along y and z."""
+        planes[:, xs] = transform.from_values(values[0, :nodes] * values[-1, :nodes], count)
+
+    list(_map_blocks(transform_product, series, pair, transform, device))
+    means = transform.from_planes(planes)
+    means *= third
+    return sums_by_length(means, device)
+
+
+def _map_blocks(
+    work: Callable[[slice, Any, int], Any],
+    series: Sequence[Any],
+    fields: list[ShellField],
+    transform: MeshTransform,
+    device: ArrayDevice,
+) -> Iterator[Any]:
+    """Yield `work(xs, values, nodes)` for each block of a mesh's planes, in order of x.
+
+    The first `nodes` of each row of `values` are those of one field, at a slice of the octants' x.
+    The calls are made on the device's threads.
+    """
+    half, plane_nodes = transform.half, transform.parts**3 * transform.half**2
+    step = min(max(1, device.block_nodes // plane_nodes), half, _PLANES_AT_ONCE)
+    row_length = -(-step * plane_nodes // 32) * 32 + 16  # aligned, and never a power of two
+    new_values = partial(device.empty, (len(fields), row_length), transform.dtype)
+    planes: list[Any] = [None] * len(fields)
+    results: dict[int, Any] = {}
+
+    def transform_along_x(xs: slice, row: int) -> None:
+        """Transform one field along x."""
+        planes[row] = None  # which frees the last planes before the next are made
+        planes[row] = transform.shell_along_x(series[fields[row].series], fields[row].shell, xs)
+
+    def work_on_block(xs: slice, first: int, values: Any) -> None:
+        """Transform every field on the block of `xs` that starts at `first`, and call `work`."""
+        last = min(first + step, xs.stop)
+        nodes = (last - first) * plane_nodes
+        for row, own in enumerate(planes):
+            block = own[:, :, :, first - xs.start : last - xs.start]
+            transform.to_values(block, values[row, :nodes])
+        results[first] = work(slice(first, last), values, nodes)
+
+    largest_first = sorted(range(len(fields)), key=lambda row: -fields[row].shell.stop)
+    for start in range(0, half, _PLANES_AT_ONCE):
+        xs = slice(start, min(start + _PLANES_AT_ONCE, half))
+        firsts = range(xs.start, xs.stop, step)
+        device.for_each(partial(transform_along_x, xs), largest_first)
+        on_block = partial(work_on_block, xs)
+        device.for_each(on_block, firsts, scratch=new_values)
+        yield from map(results.pop, firsts)
+
+
+def products_bytes(
+    reaches: np.ndarray, sides: np.ndarray, node_bytes: int, threads: int, block_nodes: int
+) -> int:
+    """Return the most bytes that `sums_by_products` holds, for fields with these reaches.
+
+    `node_bytes` is the size of one node of an octant with all its parts: 32, or 8 if it is even.
+    """
+    half = int(exact_half(reaches[sides].sum(axis=1).max(initial=0)))
+    planes, counts = min(half, _PLANES_AT_ONCE), np.sort(reaches)[::-1] + 1
+    held = planes * (counts**2).sum() * node_bytes + (counts[:threads] ** 3).sum() * (
+        node_bytes + 16
+    )
+    block = max(half**2 * node_bytes, min(block_nodes * 8, half**3 * node_bytes))
+    return int(held + threads * (len(reaches) + 3) * block + (planes + 16) * 8 * len(sides))
+
+
+def pairs_bytes(
+    reaches: np.ndarray, sides: np.ndarray, node_bytes: int, threads: int, block_nodes: int
+) -> int:
+    """Return the most bytes that `sums_by_pairs` holds, with the arguments of `products_bytes`."""
+    half = int(exact_half(reaches[sides].sum(axis=1).max(initial=0)))
+
+    def of_one_pair(half: int, threads: int) -> int:
+        """Return the bytes for a pair on a mesh of side 2 `half`, which `threads` share."""
+        count = min(half, int(reaches.max())) + 1
+        planes = (half + 2 * min(half, _PLANES_AT_ONCE)) * count**2 * node_bytes
+        block = max(half**2 * node_bytes, min(block_nodes * 8, half**3 * node_bytes))
+        return planes + 2 * count**3 * (node_bytes + 16) + 6 * threads * block
+
+    side_by_side = threads * of_one_pair(min(half, _LARGEST_FOR_ONE_THREAD), 1)
+    return max(side_by_side, of_one_pair(half, threads)) + 256 * len(sides)
