@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from benchmarks import (
+    bispectra,
     catalogs,
     clusters,
     cutouts,
@@ -37,6 +38,8 @@ SUITES = {
     "odd_meshes": spectra.odd_meshes,
     "estimators": spectra.other_estimators,
     "precision": spectra.against_float64,
+    "bispectrum": bispectra.camels_form,
+    "triangles": bispectra.all_triangles,
     "radii": maps.radii,
     "maps": maps.projections,
     "own_maps": maps.without_a_peer,
@@ -70,6 +73,7 @@ PLAN = [
     ("256", "threads", "radii maps grids phases gas cut other_cuts mass_functions relations"),
     ("256", "threads", "parquet_cuts sql trees text verify scida gil"),
     ("256", "threads", "fine_maps swift zooms"),
+    *((shape, "threads", "bispectrum triangles") for shape in ("256", "32")),
     ("float32", "threads", "ingestion spectrum own_maps"),
     ("512", "threads", "spectrum cutouts profiles stamps halo_tables phases"),
     ("pair", "threads", "matching"),

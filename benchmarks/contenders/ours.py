@@ -40,6 +40,11 @@ def first_spectrum(source: str, mesh: int) -> dict:
     return spectrum(str(OUTPUT), mesh=mesh)
 
 
+def bispectrum(lake: str, **options: object) -> dict:
+    result = _opened(lake).apply(cl.stats.bispectrum, **options).compute().squeeze()
+    return {name: result[name].values for name in ("B", "Q", "k1", "k2", "k3", "triangles")}
+
+
 def radii(lake: str) -> Callable:
     box = _opened(lake).box()
     values = box.radii("dm", units="code").values

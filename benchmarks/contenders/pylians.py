@@ -1,6 +1,7 @@
 """Pylians, with the CAMELS recipes."""
 
 import functools
+import itertools
 import time
 from collections.abc import Callable
 
@@ -9,6 +10,7 @@ import MAS_library
 import numpy as np
 import Pk_library
 import redshift_space_library
+import scipy.fft
 from clock import CORES, compete
 from reading import MATTER, Snapshot, on_all_cores, shared_array
 from scipy.spatial import cKDTree
@@ -83,6 +85,48 @@ def spectrum(
         result = Pk_library.Pk(first, snapshot.size, 2, window, CORES, False)
         power = result.Pk
     return {"power": power.T[: 3 if multipoles else 1], "modes": result.Nmodes3D, "k": result.k3D}
+
+
+def bispectrum(source: str, mesh: int, k1: list[float], k2: list[float], mu: list[float]) -> dict:
+    """Only its FFTs use threads, so each core takes pairs of k by itself."""
+    snapshot, theta = Snapshot(source), np.arccos(mu)
+    contrast = _contrast(snapshot, mesh, "matter", "TSC", "Masses", False)
+    values = shared_array((2, len(k1), len(k2), len(mu)), np.float64)
+
+    def measure(pair: tuple[int, int]) -> None:
+        result = Pk_library.Bk(contrast, snapshot.size, k1[pair[0]], k2[pair[1]], theta, "TSC", 1)
+        values[:, pair[0], pair[1]] = result.B, result.Q
+
+    on_all_cores(measure, list(np.ndindex(len(k1), len(k2))))
+    return {"B": values[0], "Q": values[1]}
+
+
+def all_triangles(source: str, mesh: int, edges: list[int], sides: list[list[int]]) -> dict:
+    """Pylians only paints. Each shell is a full-size FFT, and each triangle a NumPy product."""
+    snapshot = Snapshot(source)
+    contrast = _contrast(snapshot, mesh, "matter", "TSC", "Masses", False)
+    modes = scipy.fft.rfftn(contrast, norm="forward", workers=CORES)
+    n = np.fft.fftfreq(mesh, 1 / mesh).astype(np.float32)
+    axes = n[:, None, None], n[:, None], abs(n[: mesh // 2 + 1])
+    for axis in axes:
+        modes /= np.sinc(axis / mesh) ** 3
+    shell_of = np.searchsorted(np.square(edges), sum(axis**2 for axis in axes), "right") - 1
+    fields = [
+        scipy.fft.irfftn(modes * (shell_of == shell), norm="forward", workers=CORES).reshape(
+            -1, mesh
+        )
+        for shell in range(len(edges) - 1)
+    ]
+    sums = shared_array((len(sides),), np.float64)
+
+    def measure(numbers: list[int]) -> None:
+        pair = fields[sides[numbers[0]][0]] * fields[sides[numbers[0]][1]]
+        for number in numbers:
+            sums[number] = np.einsum("ij,ij->i", pair, fields[sides[number][2]]).sum(dtype=float)
+
+    groups = itertools.groupby(range(len(sides)), lambda number: sides[number][:2])
+    on_all_cores(measure, [list(numbers) for _, numbers in groups])
+    return {"sums": sums * snapshot.size**6 / mesh**3}
 
 
 @functools.cache

@@ -5,6 +5,7 @@ a figure to draw in. Names that come from results are drawn literally, whereas t
 `label`, `name` and `names` may contain mathtext.
 """
 
+from camels_lake.plot.bispectra import triangles
 from camels_lake.plot.ensemble_curves import bands, curve, responses
 from camels_lake.plot.figures import new_figure
 from camels_lake.plot.inference import predictions
@@ -27,4 +28,5 @@ __all__ = [
     "responses",
     "spectra",
     "tree",
+    "triangles",
 ]

@@ -10,8 +10,8 @@ from tests.helpers.reference_statistics import SIZE
 # The options for which tests/peers/save.py saved Pylians' bispectrum of `sample_box`.
 PYLIANS_CASE = {
     "mesh": 32,
-    "k1": [0.3, 3 * (2 * np.pi / SIZE), 1.3],
-    "k2": [0.4, 4 * (2 * np.pi / SIZE), 5 * (2 * np.pi / SIZE)],
+    "k1": [0.3, 7 * (2 * np.pi / SIZE), 1.3],
+    "k2": [0.4, 4 * (2 * np.pi / SIZE), 2 * (2 * np.pi / SIZE)],
     "mu": np.linspace(-0.9, 0.9, 10),
 }
 

@@ -145,7 +145,7 @@ def measure_bispectrum(
 def _triangle_sums(
     triangles: Triangles, series: Sequence[Any], sides: np.ndarray, device: ArrayDevice
 ) -> np.ndarray:
-    """Return the sums over triangles of modes. `sides` counts through each series' shells in turn."""
+    """Return the sums over triangles of modes. `sides` numbers each series' shells in turn."""
     retain_freed_blocks()
     fields = [ShellField(n, shell) for n in range(len(series)) for shell in triangles.shells]
     sums = sums_by_products if triangles.listed is None else sums_by_pairs

@@ -95,7 +95,7 @@ def series_of_modes(modes: Any, device: ArrayDevice) -> Any:
 
 
 def power_series(first: Any, second: Any, device: ArrayDevice) -> Any:
-    """Return the even, float64 series whose modes are Re(first conj(second)), averaged over signs."""
+    """Return the even part of the series with the modes Re(first conj(second)), in float64."""
     count = first.shape[1]
     power = series_of_ones(count - 1, device.xp)
 

@@ -164,10 +164,12 @@ class TrianglesByAngle:
 
     def _sides(self) -> np.ndarray:
         """Return the wavenumbers in h/Mpc, over (k1, k2, mu, side)."""
-        k1, k2, theta = np.meshgrid(self.k1, self.k2, np.arccos(self.mu), indexing="ij")
-        return np.stack(
-            [k1, k2, np.sqrt((k2 * np.sin(theta)) ** 2 + (k2 * np.cos(theta) + k1) ** 2)], -1
-        )
+        # NumPy's arccos rounds differently on different CPUs, which could move a shell's edge.
+        angles = list(map(math.acos, self.mu))
+        sine, cosine = (np.array(list(map(f, angles))) for f in (math.sin, math.cos))
+        k1, k2 = self.k1[:, None, None], self.k2[:, None]
+        k3 = np.sqrt((k2 * sine) ** 2 + (k2 * cosine + k1) ** 2)
+        return np.stack(np.broadcast_arrays(k1, k2, k3), axis=-1)
 
     def _edges(self, mesh: int, size: float) -> tuple[np.ndarray, np.ndarray]:
         """Return the shells' edges over (k1, k2, mu, side, edge), and which triangles are resolved.

@@ -209,7 +209,7 @@ def test_a_gaussian_field_has_no_bispectrum_within_its_errors(tmp_path):
 
 
 def test_a_local_quadratic_term_gives_its_known_bispectrum(tmp_path):
-    """B = 2 f (P1 P2 + P2 P3 + P3 P1). Opposite fields g cancel the Gaussian part of the scatter."""
+    """B = 2 f (P1 P2 + P2 P3 + P3 P1). Opposite fields g cancel most of the scatter."""
     (one, power), (other, _) = (planted(tmp_path / str(sign), 0.5, sign) for sign in (1, -1))
     mean = ((one + other) / 2).weighted(one.triangles).mean()
     assert float(mean.B) == pytest.approx(2 * 0.5 * 3 * power**2, rel=0.06)
