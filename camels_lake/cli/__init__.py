@@ -8,7 +8,18 @@ from typing import Any
 
 import click
 
-from camels_lake.cli import catalog, demo, ingestion, learn, maps, spectra, sql, tags, upkeep
+from camels_lake.cli import (
+    catalog,
+    compute,
+    demo,
+    ingestion,
+    learn,
+    maps,
+    spectra,
+    sql,
+    tags,
+    upkeep,
+)
 from camels_lake.errors import LakeError
 
 
@@ -51,6 +62,7 @@ _COMMANDS = (
     catalog.catalog,
     sql.sql,
     spectra.spectra,
+    compute.compute,
     maps.maps,
     maps.export,
     learn.learn,

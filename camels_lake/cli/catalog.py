@@ -13,7 +13,7 @@ from camels_lake.errors import UsageError
 if TYPE_CHECKING:
     import xarray as xr
 
-_SUFFIXES = (".parquet", ".csv", ".nc", ".zarr")
+TABLE_SUFFIXES = (".parquet", ".csv", ".nc", ".zarr")
 _FIELD_NAME = re.compile(r"(?:`[^`]*`|\[[^\]]*\]|\([^)]*\)|[^,])+")
 _SHOWN_ROWS, _SHOWN_FIELDS = 20, 6
 
@@ -64,7 +64,7 @@ def catalog(
     from camels_lake.export.files import check_output_path
 
     if output:
-        if output.suffix not in _SUFFIXES:
+        if output.suffix not in TABLE_SUFFIXES:
             raise UsageError(f"A table is saved as .parquet, .csv, .nc or .zarr, not as {output}.")
         check_output_path(output, overwrite)
     selected = select(lake, options, cache=False)
@@ -73,14 +73,14 @@ def catalog(
     table = selected.catalog(fields=names if fields else None, **options)
     summary = f"{table.sizes['row']:,} rows of {options['kind']} ({table.attrs['runs']})"
     if output:
-        _save_table(table, output, overwrite)
+        save_table(table, output, overwrite)
         click.echo(f"Saved {summary} to {output}.")
     else:
         shown = list(table.data_vars)[: None if fields else _SHOWN_FIELDS]
         _print_table(table[shown] if shown else table, summary, len(table.data_vars) - len(shown))
 
 
-def _save_table(table: "xr.Dataset", output: Path, overwrite: bool) -> None:
+def save_table(table: "xr.Dataset", output: Path, overwrite: bool) -> None:
     """Save a table in the format that the suffix of `output` names."""
     from camels_lake.export.files import save_xarray
     from camels_lake.export.tables import to_csv, to_parquet

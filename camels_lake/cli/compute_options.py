@@ -44,20 +44,22 @@ execution_options: Any = with_options(
     ),
     click.option("--no-cache", is_flag=True, help="Neither read nor write cached results."),
 )
+abundances_option: Any = click.option(
+    "--abundances",
+    type=click.Choice(["corrected", "stored"]),
+    help="SIMBA's electron and neutral abundances: corrected (default), or as stored, which "
+    "is how the CAMELS library takes them.",
+)
+errors_option: Any = click.option(
+    "--errors",
+    type=click.Choice(["raise", "nan"]),
+    help="What to do about boxes that fail. Default: raise.",
+)
 sweep_options: Any = with_options(
     click.option("--wind/--no-wind", default=None, help="Count winds as stars, as CAMELS does."),
-    click.option(
-        "--abundances",
-        type=click.Choice(["corrected", "stored"]),
-        help="SIMBA's electron and neutral abundances: corrected (default), or as stored, which "
-        "is how the CAMELS library takes them.",
-    ),
+    abundances_option,
     box_options,
-    click.option(
-        "--errors",
-        type=click.Choice(["raise", "nan"]),
-        help="What to do about boxes that fail. Default: raise.",
-    ),
+    errors_option,
     click.option(
         "--device",
         type=click.Choice(DEVICES),

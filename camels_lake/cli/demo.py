@@ -90,13 +90,12 @@ def _draw_spectra(lake: "Lake") -> "Figure":
     hydro run's spectrum to its N-body twin's, for the 1P runs that vary RadioFeedbackFactor (the
     strength of AGN feedback), coloured by that parameter.
     """
-    from camels_lake import ensemble, plot
+    from camels_lake import plot
 
     figure, varied = plot.new_figure(columns=2, title=SYNTHETIC_TITLE), lake.vary(_VARIED_PARAMETER)
     left, right = figure.axes
     plot.spectra(lake.sel(set="SB35").power_spectrum(), hue="sigma8", ax=left)
-    suppression = ensemble.ratio(varied.power_spectrum(), varied.nbody.power_spectrum())
-    plot.spectra(suppression, hue=_VARIED_PARAMETER, label="hydro over N-body power", ax=right)
+    plot.spectra(varied.suppression(), hue=_VARIED_PARAMETER, ax=right)
     return figure
 
 

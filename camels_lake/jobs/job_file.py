@@ -12,14 +12,15 @@ from typing import Annotated, Any, Literal, NoReturn, cast
 import msgspec
 from msgspec import Meta
 
-from camels_lake import limits, stats
+from camels_lake import limits
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.query.fetching.opening import parse_size
-from camels_lake.results import SelectionContext, Statistic
+from camels_lake.results import SelectionContext, Statistic, check_has_twin
 from camels_lake.runtime.devices import DEVICES
 from camels_lake.schema.choices import NumberChoice, as_list, choice_from_text
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.schema.selector import Selector
+from camels_lake.stats.by_name import built_in_statistic
 from camels_lake.store.storage import Location, local_path
 
 Side = Literal["hydro", "nbody"]
@@ -54,11 +55,12 @@ class ClusterSettings(msgspec.Struct):
 
 
 class JobStatistic(msgspec.Struct):
-    """One `[[statistics]]` entry of a job file: a statistic to compute, and for which runs."""
+    """A statistic that a job computes, and for which runs."""
 
     statistic: Statistic
     options: dict[str, Any]  # with the defaults filled in, as a query would have them
     sides: list[Side]  # whether to compute it for the hydro runs, the N-body runs or both
+    position: int  # of its entry in the job file, counting from 1
 
     def needs(self, has_product: Callable[[str], bool]) -> tuple[str, ...]:
         """Return the products that the statistic needs, given a test of which are available."""
@@ -179,7 +181,8 @@ def _validate_job(table: dict[str, Any], folder: Path) -> JobFile:
     )
     tables = [job.parameters] if isinstance(job.parameters, str) else job.parameters
     job.parameters = [_resolve_path(folder, location) for location in tables]
-    job.statistics = [_validate_statistic(entry) for entry in job.statistics]
+    entries = enumerate(job.statistics, 1)
+    job.statistics = [each for n, entry in entries for each in _statistics_of_entry(entry, n)]
     if not job.keep_particles and not job.statistics:
         raise UsageError("With keep_particles = false and no [[statistics]], nothing would remain.")
     job.max_size = parse_size("max_size", job.max_size)
@@ -208,21 +211,32 @@ def _resolve_path(folder: Path, location: str) -> str:
     return location if "://" in location else os.fspath(folder / expanded)
 
 
-def _validate_statistic(entry: Any) -> JobStatistic:
-    """Return the `JobStatistic` for one `[[statistics]]` table, after checking all its options."""
+def _statistics_of_entry(entry: Any, position: int) -> list[JobStatistic]:
+    """Return what to compute for one `[[statistics]]` table: its statistic, or that one's terms."""
     if not isinstance(entry, dict) or "name" not in entry:
         raise UsageError('Each [[statistics]] has a name, such as name = "power_spectrum".')
     options = dict(entry)
     name, sides = options.pop("name"), as_list("of", options.pop("of", "hydro"), str, "a name")
-    exported = {key: getattr(stats, key) for key in dir(stats)}
-    check_choice("statistic", name, [n for n, f in exported.items() if isinstance(f, Statistic)])
-    statistic = exported[name]
+    statistic = built_in_statistic(name)
     for side in sides:
         check_choice("`of`", side, _SIDES)
     allowed_keys = ["name", "of", *list(inspect.signature(statistic).parameters)[1:]]
     for key in options:
         check_choice(f"option of {name}", key, allowed_keys)
-    options = statistic.complete_options(**options)
+    if not statistic.has_terms:
+        return [_validate_statistic(statistic, options, sides, position)]
+    check_has_twin(name, 'of = "nbody"', "nbody" in sides)
+    return [
+        _validate_statistic(term, own_options, ["nbody" if of_twin else "hydro"], position)
+        for term, own_options, of_twin in statistic.terms(options)
+    ]
+
+
+def _validate_statistic(
+    statistic: Statistic, options: dict[str, Any], sides: list[Side], position: int
+) -> JobStatistic:
+    """Return the `JobStatistic` with these fields, after checking all the options."""
+    name, options = statistic.id, statistic.complete_options(**options)
     if statistic.separable:
         as_list(statistic.separable, options[statistic.separable], str, "a name")
     if statistic.on_gpu:
@@ -237,4 +251,4 @@ def _validate_statistic(entry: Any) -> JobStatistic:
     # A template checks whichever options it can before it first uses the box.
     with suppress(_BoxNeeded):
         bound.template(cast(Any, _NoBox()))
-    return JobStatistic(statistic, options, sides)
+    return JobStatistic(statistic, options, sides, position)

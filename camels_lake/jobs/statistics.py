@@ -85,12 +85,12 @@ def plan_statistics(
         selection = Selection(log, suite, volume, tuple(stored_runs), tuple(sorted(numbers)))
         selection = replace(selection, stored_abundances=job.abundances == "stored")
         side = "nbody" if is_nbody(suite) else "hydro"
-        for position, entry in enumerate(job.statistics, 1):
+        for entry in job.statistics:
             if side in entry.sides:
                 bound = entry.statistic.bind(entry.options, SelectionContext(selection.has_any))
                 call = StatisticCall.of(bound, cache)
                 boxes = boxes_of(selection.requiring(bound.needs), cache).distinct
-                tasks += [StatisticTask(call, box, position) for box in boxes]
+                tasks += [StatisticTask(call, box, entry.position) for box in boxes]
     return tasks
 
 

@@ -22,6 +22,10 @@ from camels_lake.schema.parameters import canonical_name
 from camels_lake.schema.suites import known_parameters
 
 _MAX_TICKED_VALUES = 7  # with no more values than this, as in a 1P series, each gets its own tick
+_RATIO_LABELS = {
+    "power spectrum ratio": "ratio of power spectra",
+    "baryonic suppression": r"baryonic suppression, $P\,/\,P_\mathrm{N\text{-}body}$",
+}
 
 
 @fill_docstring
@@ -86,8 +90,7 @@ def spectra(
     is_positive_spectrum = long_name == "power spectrum" and not has_negative(ax, values)
     set_y_scale(ax, is_positive_spectrum or spans_decades(values), values)
     ax.set(xscale="log", xlabel=axis_label(resolved.k, "$k$"))
-    is_ratio = long_name == "power spectrum ratio"
-    ax.set_ylabel(label or ("ratio of power spectra" if is_ratio else axis_label(resolved)))
+    ax.set_ylabel(label or _RATIO_LABELS.get(str(long_name)) or axis_label(resolved))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(1, 0.4)))
     return ax

@@ -885,6 +885,54 @@ class Lake:
 
     @fill_docstring
     @refusing_unknown_options
+    def suppression(
+        self,
+        species: str = "matter",
+        mesh: int | None = None,
+        *,
+        window: str = "cic",
+        interlaced: bool = False,
+        remove_shot_noise: bool = False,
+        redshift_space: bool = False,
+        device: Device = "auto",
+        published: bool = False,
+        missing: Missing = "raise",
+        errors: Errors = "raise",
+    ) -> xr.DataArray:
+        """Return the matter power spectrum of every selected box over that of its N-body twin.
+
+        Reads particles only when the result is computed. The two spectra are those of
+        `Lake.power_spectrum`, and share its cache. A box without a twin is a gap.
+
+        Parameters
+        ----------
+        {suppression.OPTIONS}
+        {sweeps.MISSING}
+        {sweeps.ERRORS}
+
+        Returns
+        -------
+        xarray.DataArray
+            The lazy, dimensionless ratio over (run, snapshot, k), with k in comoving h/Mpc. It is
+            below 1 where baryons suppress the power.
+
+        See Also
+        --------
+        cl.stats.suppression : The same statistic, for one box.
+
+        Examples
+        --------
+        >>> ratio = cl.open_lake("demo/lake").sel(set="CV", z=0).suppression(mesh=16)
+        >>> ratio.dims, ratio.units, ratio.long_name
+        (('run', 'k'), '1', 'baryonic suppression')
+        """
+        options = {"species": species, "mesh": mesh, "window": window, "interlaced": interlaced}
+        options |= {"remove_shot_noise": remove_shot_noise, "redshift_space": redshift_space}
+        options |= {"device": device, "published": published}
+        return self._sweep_built_in(stats.suppression, options, False, missing, errors, False)
+
+    @fill_docstring
+    @refusing_unknown_options
     def maps(
         self,
         fields: str | Sequence[str],

@@ -45,6 +45,7 @@ OPTIONS = {
 }
 OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram"}
 OF_OTHER_INPUTS = {"mesh_spectrum", "published_grids", "published_maps", "published_spectrum"}
+OF_OTHER_INPUTS |= {"suppression"}  # which an N-body run does not have
 
 
 @pytest.mark.slow

@@ -45,6 +45,14 @@ def real_pk(shared_data, release_root):
     return paths
 
 
+def test_the_suppression_of_real_spectra(real_pk, release_root, lake_root):
+    lake = ingest(release_root, lake_root).sel(run="1P_p7_0", z=0.05)
+    hydro, nbody = map(np.loadtxt, real_pk)
+    np.testing.assert_allclose(lake.suppression(published=True), hydro[:, 1] / nbody[:, 1], 1e-12)
+    with pytest.raises(cl.UsageError, match="cannot honour window='tsc'"):
+        lake.suppression(published=True, window="tsc")
+
+
 def test_real_spectra_are_served_with_the_estimators_bins(real_pk, release_root, lake_root):
     lake = ingest(release_root, lake_root).sel(run="1P_p7_0", z=0.05)
     power = lake.power_spectrum(published=True)

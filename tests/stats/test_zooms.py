@@ -303,7 +303,7 @@ def test_a_statistic_of_the_whole_box_is_refused_with_advice(lake, one, name):
     with particle_reads() as reads:
         with pytest.raises(cl.UsageError, match=r"GZ28_0.* is a zoom.*is_target"):
             statistic(one.box(), **options)
-        if name != "mass_growth":  # which would first miss its trees
+        if name not in ("mass_growth", "suppression"):  # which would first miss trees, or twins
             with pytest.raises(cl.UsageError, match="is a zoom"):
                 lake.apply(statistic, **options)
     assert not reads

@@ -27,7 +27,8 @@ from camels_lake.query.fetching.plan import (
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.arguments import SweepSettings
-from camels_lake.query.sweeps.planning import SweepPlan, plan_sweeps
+from camels_lake.query.sweeps.planning import SweepPlan
+from camels_lake.query.sweeps.terms import plan_terms
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.evaluate import parts_to_compute
 from camels_lake.results.result import Result
@@ -108,8 +109,8 @@ def estimate(
     settings: SweepSettings,
 ) -> Estimate:
     """Return the cost of the `sweep` with these arguments, computing a trial box if necessary."""
-    _, plans = plan_sweeps(listed, cache, statistic, options, settings)
-    parts = [_estimate_part(plan, cache, settings) for plan in plans]
+    planned = plan_terms(listed, cache, statistic, options, settings)
+    parts = [_estimate_part(plan, cache, settings) for _, plans in planned for plan in plans]
     sums = {f.name: sum(getattr(part, f.name) for part in parts) for f in fields(Estimate)[1:]}
     return Estimate(
         statistic.id, **sums | {"memory_per_task": max(p.memory_per_task for p in parts)}

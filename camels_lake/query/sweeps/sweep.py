@@ -31,22 +31,23 @@ from camels_lake.query.fetching.redshifts import lazy_redshifts
 from camels_lake.query.joining.arrays import join_arrays
 from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
-from camels_lake.query.provenance.attributes import joined_record, with_provenance
+from camels_lake.query.provenance.attributes import derived_from, joined_record, with_provenance
 from camels_lake.query.provenance.recording import sweep_provenance, with_unread_parts
 from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.selection import provenance
-from camels_lake.query.selections.selection_list import SelectionList
+from camels_lake.query.selections.selection_list import LIST_DIMS, SelectionList
 from camels_lake.query.sweeps.arguments import SweepSettings
 from camels_lake.query.sweeps.graph import SweepGraph
 from camels_lake.query.sweeps.list_schemas import check_schemas
-from camels_lake.query.sweeps.planning import SweepPlan, plan_sweeps
+from camels_lake.query.sweeps.planning import SweepPlan
 from camels_lake.query.sweeps.result_schema import ResultSchema
+from camels_lake.query.sweeps.terms import plan_terms
 from camels_lake.query.sweeps.tokens import sweep_token
 from camels_lake.query.sweeps.worker import SweepSpec
 from camels_lake.query.table_boxes import TableBoxes, with_boxes
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.result import ResultVariable
-from camels_lake.results.statistics.statistic import Statistic
+from camels_lake.results.statistics.statistic import BoundStatistic, Statistic
 from camels_lake.store.manifest import BLOCK_ROWS
 
 
@@ -89,33 +90,51 @@ def sweep(
     Without a template, one box of each suite and volume is computed now. If the results are tables,
     all the boxes are. Warns if results that have a version cannot be cached.
     """
-    listed, plans = plan_sweeps(listed, cache, statistic, options, settings)
-    if plans[0].bound.has_labels and not statistic.is_built_in:
-        # Its labels may expect every box in the index.
-        fetched = fetch_together([p.selection for p in plans], f"The labels of {statistic.id}")
-        for plan, selection in zip(plans, fetched, strict=True):
-            plan.selection = selection
-    parts = _part_sweeps(plans, cache, settings)
-    for warning in dict.fromkeys(filter(None, (plan.call.caching_warning for plan in plans))):
+    planned = plan_terms(listed, cache, statistic, options, settings)
+    terms = [(boxes, _part_sweeps(plans, cache, settings)) for boxes, plans in planned]
+    every_part = [part for _, parts in terms for part in parts]
+    warnings = (part.plan.call.caching_warning for part in every_part)
+    for warning in dict.fromkeys(filter(None, warnings)):
         warn_user(warning)
-    result = _joined_parts(listed, parts, settings)
+    # What a query fetches is checked as a whole, so one layer must compute all its boxes.
+    may_fuse = not every_part[0].plan.selection.source or (
+        len(terms) == 1 and all(p.can_fuse and not p.graph.schema.is_table for p in every_part)
+    )
+    if len(every_part) > 1 and not may_fuse:
+        SweepGraph.share_fetch_check([part.graph for part in every_part])
+    results = [_term_result(*term, settings, may_fuse=may_fuse) for term in terms]
+    result = _combined(statistic, options, results) if statistic.has_terms else results[0]
+    return with_appendable_chunks(result)
+
+
+def _term_result(
+    listed: SelectionList, parts: list[_PartSweep], settings: SweepSettings, *, may_fuse: bool
+) -> Any:
+    """Return the lazy result of one statistic over all suites and volumes, with its provenance."""
+    result = _joined_parts(listed, parts, settings, may_fuse=may_fuse)
     calls = [part.plan.call for part in parts]
     selections = with_unread_parts(listed, [part.plan.selection for part in parts])
     pairs = zip_longest(selections, calls, fillvalue=calls[0])
-    record = joined_record(list(starmap(sweep_provenance, pairs)))
-    return with_appendable_chunks(with_provenance(result, record))
+    return with_provenance(result, joined_record(list(starmap(sweep_provenance, pairs))))
 
 
-def _joined_parts(listed: SelectionList, parts: list[_PartSweep], settings: SweepSettings) -> Any:
+def _combined(statistic: Statistic, options: dict[str, Any], results: list[Any]) -> Any:
+    """Return the result of a statistic that has terms, over the boxes of the first of `results`."""
+    bound = BoundStatistic(statistic, statistic.complete_options(**options))
+    boxes = {dim: results[0][dim] for dim in (*LIST_DIMS, *GRID_DIMS) if dim in results[0].dims}
+    combined = bound.combine([results[0], *(term.reindex(boxes) for term in results[1:])])
+    combined.attrs.pop("version", None)  # the first term's
+    combined.attrs["recipe"] = bound.attrs["recipe"]
+    return derived_from(combined, statistic.id, results, bound.options)
+
+
+def _joined_parts(
+    listed: SelectionList, parts: list[_PartSweep], settings: SweepSettings, *, may_fuse: bool
+) -> Any:
     """Return the lazy results of the sweeps of all suites and volumes as one."""
     graphs = [part.graph for part in parts]
     check_schemas(listed.dims, [(part.plan.selection, part.graph.schema) for part in parts])
-    is_table, has_source = graphs[0].schema.is_table, parts[0].plan.selection.source
-    # What a query fetches is checked as a whole, so one layer must compute all its boxes.
-    may_fuse = not has_source or (not is_table and all(part.can_fuse for part in parts))
-    if len(parts) > 1 and not may_fuse:
-        SweepGraph.share_fetch_check(graphs)
-    if is_table:
+    if graphs[0].schema.is_table:
         step = min(
             BLOCK_ROWS, *(rows_per_chunk(v) for g in graphs for v in g.schema.stacked.values())
         )
@@ -144,6 +163,12 @@ def _joined_parts(listed: SelectionList, parts: list[_PartSweep], settings: Swee
 
 def _part_sweeps(plans: list[SweepPlan], cache: Cache, settings: SweepSettings) -> list[_PartSweep]:
     """Return the sweep of each plan. If failures are gaps, so is a part whose examples all fail."""
+    statistic = plans[0].bound.statistic
+    if plans[0].bound.has_labels and not statistic.is_built_in:
+        # Its labels may expect every box in the index.
+        fetched = fetch_together([p.selection for p in plans], f"The labels of {statistic.id}")
+        for plan, selection in zip(plans, fetched, strict=True):
+            plan.selection = selection
     parts, errors = [], []
     for plan in plans:
         try:

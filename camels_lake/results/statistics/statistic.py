@@ -49,6 +49,23 @@ class SelectionContext(NamedTuple):
     sources: tuple[tuple[str, str], ...] = ()
 
 
+class Term(NamedTuple):
+    """One of the statistics whose results another statistic combines, with its options."""
+
+    statistic: "Statistic"
+    options: dict[str, Any]
+    of_twin: bool  # whether it is computed for the box's N-body twin
+
+
+def check_has_twin(statistic: str, name: str, is_nbody: bool) -> None:
+    """Raise `UsageError` if a comparison with N-body twins is asked of runs that are N-body."""
+    if is_nbody:
+        raise UsageError(
+            f"{statistic} compares hydrodynamic runs with their N-body twins, but {name} is itself "
+            "N-body. Select the hydrodynamic runs."
+        )
+
+
 def checked_needs(needs: str | Iterable[str]) -> tuple[str, ...]:
     """Return one or more product names as a tuple, raising `UsageError` for an unknown one."""
     names = (needs,) if isinstance(needs, str) else tuple(needs)
@@ -136,6 +153,25 @@ class Statistic:
         """Whether this is one of `cl.stats`, whose cache key has its version but not its code."""
         is_class = isinstance(self.definition, type)
         return is_class and self.definition.__module__.startswith("camels_lake.stats.")
+
+    @property
+    def has_terms(self) -> bool:
+        """Whether this is a built-in that only combines the results of other statistics.
+
+        Its dataclass has the methods `terms` and `combine`. Sweeps and jobs compute and cache the
+        terms in its place, so they share them with any other query.
+        """
+        return self.is_built_in and hasattr(self.definition, "terms")
+
+    def terms(self, options: dict[str, Any], *, allow_absent: bool = False) -> list[Term]:
+        """Return the statistics that this one combines, with any version that a query gave it.
+
+        With `allow_absent`, a term that reads a published file gives NaN if that is missing.
+        """
+        terms = self.definition(**self.complete_options(**options)).terms(allow_absent)
+        if self.version is None:
+            return list(terms)
+        return [t._replace(statistic=t.statistic.with_version(self.version)) for t in terms]
 
     def cache_identity(self) -> object:
         """Return what identifies this statistic in the cache key of a function that calls it."""
@@ -363,6 +399,12 @@ class BoundStatistic:
             if self._instance is None:
                 return self.statistic.definition(box, **self.options)
             return self._instance.compute(box)
+
+    def combine(self, results: list[Any]) -> Any:
+        """Return the statistic's result, given those of its terms."""
+        combine = self._hook("combine")
+        assert combine is not None
+        return combine(*results)
 
     def compute_many(self, boxes: list[Box]) -> list[Any]:
         """Return what `compute` would for each box, in one call for each group of similar boxes."""

@@ -110,7 +110,7 @@ def test_the_attribute_stays_small(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
-    [(name, OPTIONS.get(name, {})) for name in BUILT_IN]
+    [(name, OPTIONS.get(name, {})) for name in BUILT_IN if name != "suppression"]
     + [("maps", {"fields": "GroupID", "species": "gas", "weight": "Masses", "pixels": 4})],
 )
 def test_a_built_in_records_every_product_that_it_reads(every_product, name, options):

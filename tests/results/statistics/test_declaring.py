@@ -95,7 +95,7 @@ def test_an_added_option_is_left_out_of_the_key_at_its_earlier_value(monkeypatch
     )
 
 
-@pytest.mark.parametrize("name", ["power_spectrum", "maps", "grids"])
+@pytest.mark.parametrize("name", ["power_spectrum", "suppression", "maps", "grids"])
 def test_a_method_of_the_lake_shows_every_option_and_passes_it_on(lake, name, monkeypatch):
     own = dict(list(inspect.signature(getattr(cl.stats, name)).parameters.items())[1:])
     shown = inspect.signature(getattr(lake, name)).parameters
