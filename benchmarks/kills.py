@@ -181,7 +181,11 @@ def rerun(source: Path, lake: str) -> dict[object, object]:
             values = {(t, n): c.fingerprint for t in tables for n, c in tables[t].items()}
             # That of a membership is made of the names of attempts, which are random.
             signature = "" if product == MEMBERS else unit.signature
-            summary = msgspec.structs.replace(unit, folder_id="", signature=signature)
+            # So is this, for a snapshot that began with only some fields.
+            content_id = "" if product == SNAPSHOT else unit.content_id
+            summary = msgspec.structs.replace(
+                unit, folder_id="", signature=signature, content_id=content_id
+            )
             contents[run, product, unit.snapshot] = summary, manifest.header, values
             named |= manifest.shard_sizes.keys()
     shards = {file.key for file in log.storage.entries("data") if "/c." in file.key}
