@@ -1,3 +1,4 @@
+from .baryonic_suppression import suppression as suppression
 from .catalogs.concentration_mass import concentration_mass as concentration_mass
 from .catalogs.galaxy_overdensity import galaxy_overdensity as galaxy_overdensity
 from .catalogs.mass_functions import halo_mass_function as halo_mass_function
@@ -14,7 +15,6 @@ from .catalogs.relations import star_formation_rate as star_formation_rate
 from .catalogs.relations import stellar_to_halo_ratio as stellar_to_halo_ratio
 from .clustering.mesh_spectrum import mesh_spectrum as mesh_spectrum
 from .clustering.power_spectrum import power_spectrum as power_spectrum
-from .clustering.suppression import suppression as suppression
 from .gas.igm_temperature import igm_temperature as igm_temperature
 from .gas.ionisation_history import ionisation_history as ionisation_history
 from .gas.phase_diagram import phase_diagram as phase_diagram

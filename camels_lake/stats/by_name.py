@@ -7,14 +7,14 @@ from camels_lake.results import Statistic
 
 def built_in_statistics() -> dict[str, Statistic]:
     """Return the statistics of a box, by name. Functions of arrays are left out."""
-    exported = {name: getattr(stats, name) for name in stats.__all__}
+    exported = {name: getattr(stats, name) for name in dir(stats)}
     return {name: each for name, each in exported.items() if isinstance(each, Statistic)}
 
 
 def built_in_statistic(name: object) -> Statistic:
     """Return the statistic of this name, or raise a UsageError that suggests the nearest ones."""
     # Only a wrong name imports them all.
-    found = getattr(stats, name) if isinstance(name, str) and name in stats.__all__ else None
+    found = getattr(stats, name) if isinstance(name, str) and name in dir(stats) else None
     if not isinstance(found, Statistic):
         check_choice("statistic", name, built_in_statistics())
     assert isinstance(found, Statistic)
