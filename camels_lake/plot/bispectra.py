@@ -45,13 +45,12 @@ def triangles(
         alone.
     k1
         A wavenumber in comoving h/Mpc, whose shell is the longest side. By default it is the last.
-    scale
-        The colour scale: "log", "linear", or "auto" to choose by the range of the values.
-    limits
-        The values at the two ends of the colour scale. By default they span nearly all values.
+    {plots.COLOUR_SCALE}
     cmap
         A Matplotlib colour map, or its name.
-    {plots.LABEL}
+    label
+        The label of the colour bar, which may contain mathtext. By default it is made from the
+        result's `long_name` and `units`.
     {plots.AX}
 
     Returns

@@ -36,6 +36,7 @@ def test_the_radius_of_a_particle_a_rounding_error_outside_the_box(tmp_path):
 
 
 OPTIONS = {
+    "bispectrum": {"species": ["stars", "bh", "halos"], "mesh": 6},
     "maps": {"fields": "Mstar", "pixels": 3},
     "grids": {"fields": "Mstar", "pixels": 3},
     "stamps": {"fields": "Mstar", "pixels": 3},

@@ -6,6 +6,7 @@ AT_LAST_SNAPSHOT = "published_grids", "published_maps", "mass_growth"
 BIG = {"where": "Group_M_Crit200 > 1e13"}
 OPTIONS = {
     "aperture_sum": BIG | {"members": True},
+    "bispectrum": {"mesh": 8},
     "compton_y": BIG,
     "galaxy_overdensity": {"rank": 2, "limits": (1e7, 1e15), "bins": 3},
     "grids": {"fields": "Mgas", "pixels": 4},

@@ -26,6 +26,7 @@ REQUIRED = {"fields": "T", "kind": "halos", "x": "GroupMass", "y": "GroupSFR"}
 DIGESTS = {
     "aperture_sum": "27ff62d9",
     "baryon_fraction": "cce20f56",
+    "bispectrum": "8a1da16e",
     "black_hole_mass": "8d92fa00",
     "circular_velocity": "ef4d6b1a",
     "compton_y": "e904fea6",

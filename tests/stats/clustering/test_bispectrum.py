@@ -1,6 +1,7 @@
 """Bispectra of boxes, against direct sums over triangles of modes and against Pylians."""
 
 import itertools
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -107,6 +108,7 @@ def test_camels_form_is_that_of_pylians(box):
     assert_allclose(result.k3, peer["k3"], rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_defaults_are_those_of_camels_and_reading_waits(lake):
     with particle_reads() as reads:
         by_angle = lake.apply(bispectrum, k1=1, k2=2)
@@ -129,6 +131,7 @@ def test_weights_and_redshift_space_are_those_of_the_power_spectrum(box):
     assert_is_direct_sum(result, plain.contrast_modes(moved, weights, 12, 3), edges_of(result))
 
 
+@pytest.mark.slow
 def test_a_catalog_cut_has_the_bispectrum_of_its_rows(tmp_path):
     cl.synthetic.write_archive(tmp_path / "in", runs=["CV_0"], products="subfind", twins=False)
     cl.ingest(tmp_path / "in", tmp_path / "lake")
@@ -144,6 +147,7 @@ def test_a_catalog_cut_has_the_bispectrum_of_its_rows(tmp_path):
     assert empty.B.isnull().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("species", ["gas", "dm"])
 @pytest.mark.parametrize(
     "form", [{"bins": [0.2, 0.4, 0.7]}, {"k1": [0.3, 0.4], "k2": 0.4}], ids=str
@@ -230,6 +234,7 @@ def test_threads_and_blocks_change_nothing(box, monkeypatch, form):
         xr.testing.assert_allclose(bispectrum(box, **options), expected, rtol=2e-5)
 
 
+@pytest.mark.slow
 def test_a_sweep_counts_once_caches_and_works_with_ensembles_and_files(tmp_path):
     for seed in range(3):
         write_run(tmp_path, plain.sample_box(200, 216, 0, 0, seed), run=f"CV_{seed}")
@@ -256,6 +261,24 @@ def test_the_triangles_of_boxes_of_two_sizes_are_not_divided(box, tmp_path):
     larger = single_box_lake(tmp_path, DATA, header={"BoxSize": 2 * BOX}).box()
     with pytest.raises(cl.UsageError, match="differ along triangle"):
         cl.ensemble.ratio(bispectrum(box, mesh=12), bispectrum(larger, mesh=12))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "form", [{"bins": 12}, {"k1": [3, 13], "k2": 14, "mu": [-0.9, -0.2]}], ids=str
+)
+def test_the_declared_memory_is_enough(box, form):
+    options = {"mesh": 192, "remove_shot_noise": True, "device": "cpu"} | form
+    bispectrum(box, mesh=12, remove_shot_noise=True)  # compiles
+    with thread_limit(1):
+        declared = bispectrum.definition(**options).memory(box)
+        tracemalloc.start()
+        try:
+            bispectrum(box, **options)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert declared / 4 < peak < declared
 
 
 def test_a_job_that_does_not_fit_is_refused_before_reading(lake):
