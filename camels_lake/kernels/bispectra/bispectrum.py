@@ -34,7 +34,8 @@ from camels_lake.runtime.blas import MOST_CALLERS
 from camels_lake.runtime.memory import memory, retain_freed_blocks
 from camels_lake.runtime.threads import cores, may_block_pool, thread_map
 
-_NODE_BYTES, _EVEN_NODE_BYTES = 8 * 4, 8  # eight parts in float32, or one in float64
+_NODE_BYTES, _EVEN_NODE_BYTES = 4, 1  # float32 at all nodes, or float64 at an eighth of them
+_ZERO_MODE = (0,) * 9  # its index in a series
 
 
 class BispectrumJob(NamedTuple):
@@ -117,7 +118,7 @@ def measure_bispectrum(
     """
     triangles, counts = job.triangles, triangle_counts(job.triangles)
     contrast = series_of_modes(modes_of(stream), device)
-    if np.isnan(float(contrast[0, 0, 0, 0, 0, 0])):
+    if np.isnan(float(contrast[_ZERO_MODE])):
         return Measurement(counts.triangles * np.nan, counts.modes * np.nan)
     sides = triangles.sides()
     sums = _triangle_sums(triangles, [contrast], sides, device)
@@ -132,7 +133,7 @@ def measure_bispectrum(
                 series_of_modes(modes_of(squared_stream), device), contrast, device
             )
         ones = series_of_ones(triangles.reach, device.xp)
-        ones[0, 0, 0, 0, 0, 0] = 0  # the contrast's mode k = 0 is zero, and has no noise
+        ones[_ZERO_MODE] = 0  # the contrast's mode k = 0 is zero, and has no noise
         noise = squares * paired - 2 / 3 * cubes * ones
         each_side = sides + len(triangles.shells) * np.eye(3, dtype=int)[:, None]
         terms = _triangle_sums(triangles, [ones, noise], each_side.reshape(-1, 3), device)
@@ -209,7 +210,7 @@ def cpu_bytes(job: BispectrumJob, threads: int) -> int:
 
 def device_bytes(job: BispectrumJob, painting: int, threads: int, block_nodes: int) -> int:
     """Return the bytes that `measure_bispectrum` needs, if getting the modes takes `painting`."""
-    amplitudes, layout = (job.triangles.reach + 1) ** 3, (threads, block_nodes)
+    amplitudes, layout = (2 * job.triangles.reach + 4) ** 3, (threads, block_nodes)
     working = _sums_bytes(job.triangles, 1, _NODE_BYTES, *layout)
     held = amplitudes * (_NODE_BYTES + 4 * _EVEN_NODE_BYTES)
     if job.remove_shot_noise:
@@ -226,7 +227,7 @@ def host_counting_bytes(triangles: Triangles) -> int:
 
 def _counting_bytes(triangles: Triangles, threads: int) -> int:
     """Return the bytes that counting triangles needs on this many threads."""
-    held = (triangles.reach + 1) ** 3 * 4 * _EVEN_NODE_BYTES
+    held = (2 * triangles.reach + 4) ** 3 * 4 * _EVEN_NODE_BYTES
     return held + _sums_bytes(triangles, 1, _EVEN_NODE_BYTES, threads, BLOCK_NODES)
 
 

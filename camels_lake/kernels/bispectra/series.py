@@ -1,12 +1,12 @@
 """Periodic fields as series of cosines and sines, and their transforms by matrix products.
 
-A series is an array over (p_x, n_x, p_y, p_z, n_y, n_z). It has the amplitude of the product of
-three waves of n >= 0 periods across the box, each a cosine where p = 0 and a sine where p = 1. The
-series of a field that is even along every axis has only the cosines.
+A series has the amplitude of each product of three waves, one along each of x, y and z. A wave is a
+cosine (t = 0) or a sine (t = 1) of n = 2 j + q periods across the box, where q is 0 or 1. The array
+is over (t, q, j) of x, then of y, then of z. A field that is even along every axis has only t = 0.
 
-A shell has far fewer n along an axis than a mesh has nodes, so small matrix products beat an FFT,
-and the mesh can have any even size. Its nodes are at the centres of cells, so the waves are needed
-in one octant only: the other seven are its mirror images. `half` is half the mesh's side.
+A shell has far fewer n along an axis than a mesh has nodes, so small matrix products beat an FFT.
+The mesh's nodes are at the centres of cells, and its side is a multiple of 4. So the sum of the
+waves of one (t, q) is needed along a quarter of a side only: the rest differs from it in sign.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,9 +19,10 @@ import numpy as np
 from camels_lake.kernels.bispectra.triangles import Shell
 from camels_lake.runtime.threads import thread_for_each
 
-_MIRRORS = np.array([[1, 1], [1, -1]])
-# The sign of each of a series' eight parts, in each of the eight octants. It is symmetric.
-_OCTANT_SIGNS = np.kron(np.kron(_MIRRORS, _MIRRORS), _MIRRORS)
+# The sign of the waves of each (t, q), after reflecting x or not, and after adding half the box or
+# not. The matrix is symmetric.
+_SIGNS = np.kron([[1, 1], [1, -1]], [[1, 1], [1, -1]])
+_KIND_AXES = 0, 3, 6  # those of t in a series
 
 # Given rows of values and a number of columns, returns the sum of each of some triple products.
 ProductSums = Callable[[Any, int], np.ndarray]
@@ -55,65 +56,85 @@ class ArrayDevice(NamedTuple):
         thread_for_each(work, blocks, threads=self.threads)
 
 
-def squared_lengths(reach: int, xp: Any) -> Any:
-    """Return |n|^2 over (n_x, n_y, n_z), for components from 0 to `reach`."""
-    squares = xp.arange(reach + 1, dtype=np.int32) ** 2
-    return squares[:, None, None] + (squares[:, None] + squares)
+def _periods(count: int) -> np.ndarray:
+    """Return n over (q, j), for `count` values of j."""
+    return np.arange(2 * count).reshape(count, 2).T
+
+
+def _on_each_axis(values: np.ndarray, xp: Any) -> list[Any]:
+    """Return an array over (q, j) three times, shaped to lie along x, y and z of a series."""
+    on_device = xp.asarray(np.ascontiguousarray(values))
+    return [on_device.reshape(1, *values.shape, *[1] * later) for later in (6, 3, 0)]
+
+
+def _squared_lengths(count: int, xp: Any) -> Any:
+    """Return |n|^2 in the shape of an even series with `count` values of j."""
+    x, y, z = _on_each_axis(_periods(count).astype(np.int32) ** 2, xp)
+    return x + (y + z)
 
 
 def series_of_ones(reach: int, xp: Any) -> Any:
-    """Return the even, float64 series of the field whose modes are all 1.
+    """Return the even, float64 series of the field whose modes are all 1, up to n = `reach`.
 
     Its amplitudes are the numbers of modes that differ from each n only in sign.
     """
-    signs = xp.asarray([1.0] + [2.0] * reach)
-    return (signs[:, None, None] * (signs[:, None] * signs))[None, :, None, None]
+    x, y, z = _on_each_axis(np.where(_periods(reach // 2 + 1), 2.0, 1.0), xp)
+    return x * (y * z)
 
 
 def series_of_modes(modes: Any, device: ArrayDevice) -> Any:
     """Return the float32 series of a real field, given its modes as `rfftn` of an odd mesh."""
-    xp, count = device.xp, modes.shape[2]
-    series = xp.empty((2, count, 2, 2, count, count), np.float32)
-    negative = -xp.arange(count)
+    xp, reach = device.xp, modes.shape[2] - 1
+    count = reach // 2 + 1
+    series = xp.empty((2, 2, count) * 3, np.float32)
+    # If the series ends one n beyond the modes, that n gets a copy, which lies in no shell.
+    n = xp.asarray(np.ascontiguousarray(np.minimum(_periods(count), reach)))
 
-    def convert(xs: slice) -> None:
-        """Fill in a slice of n_x."""
-        up, down = modes[xs], modes[negative[xs]]
-        for p_x, along_x in enumerate([up + down, (up - down) * np.complex64(1j)]):
-            up, down = along_x[:, :count], along_x[:, negative]
-            for p_y, along_y in enumerate([up + down, (up - down) * np.complex64(1j)]):
-                series[p_x, xs, p_y, 0] = 2 * along_y.real
-                series[p_x, xs, p_y, 1] = -2 * along_y.imag
+    def convert(js: slice) -> None:
+        """Fill in a slice of j along x."""
+        up, down = modes[n[:, js]], modes[-n[:, js]]
+        for t_x, along_x in enumerate([up + down, (up - down) * np.complex64(1j)]):
+            up, down = along_x[:, :, n], along_x[:, :, -n]
+            for t_y, along_y in enumerate([up + down, (up - down) * np.complex64(1j)]):
+                along_z = along_y.take(n, axis=4)
+                series[t_x, :, js, t_y, :, :, 0] = 2 * along_z.real
+                series[t_x, :, js, t_y, :, :, 1] = -2 * along_z.imag
 
-    device.for_each_slice(convert, count, 8 * count**2)
+    device.for_each_slice(convert, count, 64 * count**2)
     # Along each axis, n = 0 is its own negative, and was counted twice.
-    series[:, 0] *= 0.5
-    series[..., 0, :] *= 0.5
-    series[..., 0] *= 0.5
-    series[:, :, :, 1, :, 0] = 0
+    series[:, 0, 0] *= 0.5
+    series[:, :, :, :, 0, 0] *= 0.5
+    series[..., 0, 0, 0] *= 0.5
+    series[..., 1, 0, 0] = 0
     return series
 
 
 def power_series(first: Any, second: Any, device: ArrayDevice) -> Any:
     """Return the even part of the series with the modes Re(first conj(second)), in float64."""
-    count = first.shape[1]
-    power = series_of_ones(count - 1, device.xp)
+    count = first.shape[-1]
+    power = series_of_ones(2 * count - 1, device.xp)
 
-    def multiply(xs: slice) -> None:
-        """Fill in a slice of n_x."""
-        products = (first[:, xs] * second[:, xs]).sum(axis=(0, 2, 3), keepdims=True)
-        power[:, xs] = products / power[:, xs]
+    def multiply(js: slice) -> None:
+        """Fill in a slice of j along x."""
+        products = _sum_over_kinds(first[:, :, js] * second[:, :, js])
+        power[:, :, js] = products / power[:, :, js]
 
-    device.for_each_slice(multiply, count, 8 * count**2)
+    device.for_each_slice(multiply, count, 64 * count**2)
     return power
+
+
+def _sum_over_kinds(amplitudes: Any) -> Any:
+    """Return the sum of a series' cosines and sines for each n, in the shape of an even series."""
+    for axis in _KIND_AXES:  # which is faster than all at once
+        amplitudes = amplitudes.sum(axis=axis, keepdims=True)
+    return amplitudes
 
 
 def sums_by_length(amplitudes: Any, device: ArrayDevice) -> np.ndarray:
     """Return the float64 sums of a series' amplitudes for each |n|^2, on the host."""
-    xp, count = device.xp, amplitudes.shape[1]
-    folded = amplitudes.sum(axis=(0, 2, 3)).astype(np.float64, copy=False)
-    lengths = squared_lengths(count - 1, xp).ravel()
-    return device.on_host(xp.bincount(lengths, folded.ravel(), (count + 1) ** 2))
+    xp, count = device.xp, amplitudes.shape[-1]
+    weights = _sum_over_kinds(amplitudes).astype(np.float64, copy=False).ravel()
+    return device.on_host(xp.bincount(_squared_lengths(count, xp).ravel(), weights, 4 * count**2))
 
 
 def sums_in_shells(by_length: np.ndarray, shells: list[Shell] | tuple[Shell, ...]) -> np.ndarray:
@@ -122,67 +143,68 @@ def sums_in_shells(by_length: np.ndarray, shells: list[Shell] | tuple[Shell, ...
 
 
 def up_to(series: Any, reach: int) -> Any:
-    """Return a view of a series without the n that exceed `reach`."""
-    return series[:, : reach + 1, :, :, : reach + 1, : reach + 1]
+    """Return the view of a series that has all n up to `reach`, and at most one more."""
+    return series[(slice(None), slice(None), slice(reach // 2 + 1)) * 3]
 
 
-@lru_cache(maxsize=16)
-def _waves(half: int, reach: int, dtype: np.dtype) -> np.ndarray:
-    """Return the cosines and sines at the nodes of half a mesh's side, over (p, node, n)."""
-    steps = np.outer(2 * np.arange(half) + 1, np.arange(reach + 1)) % (4 * half)
-    angles = steps * (np.pi / (2 * half))
-    return np.array([np.cos(angles), np.sin(angles)], dtype)
+@lru_cache(maxsize=64)
+def _waves(side: int, dtype: np.dtype) -> np.ndarray:
+    """Return the waves at the nodes of a quarter of a mesh's side, over (2 t + q, node, j)."""
+    nodes = 2 * np.arange(side // 4)[:, None] + 1
+    angles = nodes * _periods(side // 2)[:, None] % (2 * side) * (np.pi / side)
+    return np.concatenate([np.cos(angles), np.sin(angles)], dtype=dtype)
 
 
 class MeshTransform:
-    """The transform between series like `example`, up to `reach`, and a mesh of side 2 `half`.
+    """The transform between series like `example` and a mesh with `side` nodes along the box.
 
-    Values on the mesh are flat, over (octant, x, y, z). An even series has only one octant.
+    The nodes are in an order of its own. For an even series, it has only half of them along each
+    axis, since the others are their mirror images. `nodes` is the number that it has.
     """
 
-    def __init__(self, half: int, reach: int, example: Any, xp: Any) -> None:
+    def __init__(self, side: int, example: Any, xp: Any) -> None:
         """Put the matrices of the transform on the device."""
-        self.half, self.parts, self.dtype, self._xp = half, len(example), example.dtype, xp
-        waves = _waves(half, reach, self.dtype)[: self.parts]
+        self._parts, self._quarter, self._xp = 2 * len(example), side // 4, xp
+        self.nodes, self.dtype = self._parts * self._quarter, example.dtype
+        waves = _waves(side, self.dtype)[: self._parts]
         self._to_nodes = xp.asarray(waves)
-        self._to_numbers = xp.asarray(np.ascontiguousarray(waves.swapaxes(1, 2)))
-        self._signs = xp.asarray(_OCTANT_SIGNS.astype(self.dtype))
+        self._to_waves = xp.asarray(np.ascontiguousarray(waves.swapaxes(1, 2)))
+        self._signs = xp.asarray(_SIGNS[: self._parts, : self._parts].astype(self.dtype))
 
     def shell_along_x(self, series: Any, shell: Shell, xs: slice) -> Any:
-        """Return a series' part in a shell at a slice of x, over (p_x, p_y, p_z, x, n_y, n_z)."""
-        xp, count, parts = self._xp, shell.reach + 1, self.parts
-        lengths = squared_lengths(shell.reach, xp)
+        """Return a series' part in a shell on some planes, over (x, 2 t + q and j of y, rest).
+
+        The ends of the slice `xs` are multiples of 4, or the number of nodes.
+        """
+        xp, count, parts = self._xp, shell.reach // 2 + 1, self._parts
+        lengths = _squared_lengths(count, xp)
         inside = ((lengths >= shell.start) & (lengths < shell.stop)).astype(self.dtype)
-        amplitudes = up_to(series, shell.reach) * inside[:, None, None]
-        planes = self._to_nodes[:, xs, :count] @ amplitudes.reshape(parts, count, -1)
-        return planes.reshape(parts, -1, parts, parts, count, count).transpose(0, 2, 3, 1, 4, 5)
+        amplitudes = (up_to(series, shell.reach) * inside).reshape(parts, count, -1)
+        sums = self._to_nodes[:, xs.start // parts : xs.stop // parts, :count] @ amplitudes
+        return (self._signs @ sums.swapaxes(0, 1)).reshape(-1, parts, count, parts * count)
 
     def to_values(self, planes: Any, out: Any) -> None:
-        """Transform some x of `shell_along_x` along y and z, and write the values to `out`."""
-        xp, count, parts = self._xp, planes.shape[-1], self.parts
-        lines = xp.empty((*planes.shape[:4], self.half, count), self.dtype)
-        xp.matmul(self._to_nodes[:, None, None, :, :count], planes, out=lines)
-        lines, along_z = lines.reshape(parts, parts, parts, -1, count), self._to_numbers[:, :count]
-        if parts == 1:
-            xp.matmul(lines, along_z, out=out.reshape(1, 1, 1, -1, self.half))
-        else:
-            xp.matmul(self._signs, (lines @ along_z).reshape(8, -1), out=out.reshape(8, -1))
+        """Transform some of `shell_along_x` along y and z, and write the values to a flat array."""
+        _, parts, count, _ = planes.shape
+        sums = self._to_nodes[:, :, :count] @ planes
+        lines = (self._signs @ sums.reshape(len(planes), parts, -1)).reshape(-1, parts, count)
+        sums = self._xp.empty((parts, len(lines), self._quarter), self.dtype)
+        self._xp.matmul(lines.swapaxes(0, 1), self._to_waves[:, :count], out=sums)
+        self._xp.matmul(self._signs, sums.reshape(parts, -1), out=out.reshape(parts, -1))
 
-    def from_values(self, values: Any, count: int) -> Any:
-        """Return the sums over y and z of values times each wave with n < `count`.
-
-        The result is over (p_x, x, p_y, p_z, n_y, n_z).
-        """
-        parts = (self.parts,) * 3
-        if self.parts > 1:
-            values = self._signs @ values.reshape(8, -1)
-        lines = values.reshape(*parts, -1, self.half) @ self._to_nodes[:, :, :count]
-        lines = lines.reshape(*parts, -1, self.half, count)
-        return (self._to_numbers[:, None, None, :count] @ lines).transpose(0, 3, 1, 2, 4, 5)
+    def from_values(self, values: Any, out: Any) -> None:
+        """Write the sums over each plane of values times waves, shaped as `shell_along_x` is."""
+        planes, parts, count, _ = out.shape
+        sums = (self._signs @ values.reshape(parts, -1)).reshape(parts, -1, self._quarter)
+        lines = self._xp.empty((planes * self.nodes, parts, count), self.dtype)
+        self._xp.matmul(sums, self._to_nodes[:, :, :count], out=lines.swapaxes(0, 1))
+        sums = self._signs @ lines.reshape(planes, parts, -1)
+        sums = sums.reshape(planes, parts, self._quarter, -1)
+        self._xp.matmul(self._to_waves[:, :count], sums, out=out)
 
     def from_planes(self, planes: Any) -> Any:
         """Return the mean of a field times each term of a series, from `from_values` at all x."""
-        parts, count = self.parts, planes.shape[-1]
-        along_x = self._to_numbers[:, :count] / self.dtype.type((parts * self.half) ** 3)
-        means = along_x @ planes.reshape(parts, self.half, -1)
-        return means.reshape(parts, count, parts, parts, count, count)
+        _, parts, count, _ = planes.shape
+        sums = self._signs @ planes.reshape(self._quarter, parts, -1)
+        waves = self._to_waves[:, :count] / self.dtype.type(self.nodes**3)
+        return (waves @ sums.swapaxes(0, 1)).reshape((parts // 2, 2, count) * 3)

@@ -21,8 +21,8 @@ from camels_lake.kernels.bispectra.series import (
 )
 from camels_lake.kernels.bispectra.triangles import Shell
 
-_PLANES_AT_ONCE = 128  # of an octant, that are held between the transforms along x and along y
-_LARGEST_FOR_ONE_THREAD = 80  # half the side of a mesh; threads share the planes of a larger one
+_PLANES_AT_ONCE = 256  # that are held between the transforms along x and along y; a multiple of 4
+_LARGEST_FOR_ONE_THREAD = 160  # the side of a mesh; threads share the planes of a larger one
 # A mesh must be this much smaller than the last to be worth transforming the shells again.
 _WORTHWHILE_RATIO = 0.6
 
@@ -34,9 +34,9 @@ class ShellField(NamedTuple):
     shell: Shell
 
 
-def exact_half(total_reach: Any) -> Any:
-    """Return half the side of the smallest even mesh that is exact for a sum of three reaches."""
-    return total_reach // 2 + 1
+def exact_mesh(total_reach: Any) -> Any:
+    """Return the least multiple of 4 that is an exact mesh's side, for a sum of three reaches."""
+    return 4 * (total_reach // 4 + 1)
 
 
 def sums_by_products(
@@ -48,14 +48,14 @@ def sums_by_products(
     shells. Triangles of about one size share a mesh.
     """
     reaches = np.array([field.shell.reach for field in fields])
-    halves, sums = exact_half(reaches[sides].sum(axis=1)), np.zeros(len(sides))
-    half = halves.max(initial=0)
-    while half:
-        chosen = (halves <= half) & (halves > _WORTHWHILE_RATIO * half)
+    meshes, sums = exact_mesh(reaches[sides].sum(axis=1)), np.zeros(len(sides))
+    mesh = meshes.max(initial=0)
+    while mesh:
+        chosen = (meshes <= mesh) & (meshes > _WORTHWHILE_RATIO * mesh)
         used, rows = np.unique(sides[chosen].ravel(), return_inverse=True)
         own_fields = [fields[index] for index in used]
-        sums[chosen] = _mean_products(series, own_fields, rows.reshape(-1, 3), int(half), device)
-        half = halves[halves <= _WORTHWHILE_RATIO * half].max(initial=0)
+        sums[chosen] = _mean_products(series, own_fields, rows.reshape(-1, 3), int(mesh), device)
+        mesh = meshes[meshes <= _WORTHWHILE_RATIO * mesh].max(initial=0)
     return sums
 
 
@@ -63,12 +63,11 @@ def _mean_products(
     series: Sequence[Any],
     fields: list[ShellField],
     sides: np.ndarray,
-    half: int,
+    mesh: int,
     device: ArrayDevice,
 ) -> np.ndarray:
-    """Return the mean product of each triple of fields, on one mesh of side 2 `half`."""
-    reach = max(field.shell.reach for field in fields)
-    transform = MeshTransform(half, reach, series[0], device.xp)
+    """Return the mean product of each triple of fields, on one mesh of this side."""
+    transform = MeshTransform(mesh, series[0], device.xp)
     product_sums, total = device.product_sums(sides), np.zeros(len(sides))
 
     def add_block(xs: slice, values: Any, nodes: int) -> np.ndarray:
@@ -77,7 +76,7 @@ def _mean_products(
 
     for sums in _map_blocks(add_block, series, fields, transform, device):
         total += sums
-    return total / (transform.parts * half) ** 3
+    return total / transform.nodes**3
 
 
 def sums_by_pairs(
@@ -91,19 +90,22 @@ def sums_by_pairs(
     groups: dict[tuple[int, int, int], list[int]] = defaultdict(list)
     for number, (first, second, third) in enumerate(sides.tolist()):
         groups[min(first, second), max(first, second), fields[third].series].append(number)
-    sums, small, large = np.zeros(len(sides)), [], []
+    sums = np.zeros(len(sides))
+    small: list[tuple[tuple[int, int, int], int, int]] = []
+    large = small.copy()
 
-    def add_group(key: tuple[int, int, int], shells: list[Shell], half: int) -> None:
+    def add_group(key: tuple[int, int, int], reach: int, mesh: int) -> None:
         """Fill in the sums of the triangles that share two sides, and the series of the third."""
         pair = [fields[index] for index in dict.fromkeys(key[:2])]
-        third = up_to(series[key[2]], max(shell.reach for shell in shells))
-        sums[groups[key]] = sums_in_shells(_pair_sums(series, pair, third, half, device), shells)
+        by_length = _pair_sums(series, pair, up_to(series[key[2]], reach), mesh, device)
+        shells = [fields[index].shell for index in sides[groups[key], 2]]
+        sums[groups[key]] = sums_in_shells(by_length, shells)
 
+    reaches = np.array([field.shell.reach for field in fields])
     for key, numbers in groups.items():
-        shells = [fields[index].shell for index in sides[numbers, 2]]
-        reach = sum(fields[index].shell.reach for index in key[:2]) + max(s.reach for s in shells)
-        jobs = small if exact_half(reach) <= _LARGEST_FOR_ONE_THREAD else large
-        jobs.append((key, shells, exact_half(reach)))
+        third = int(reaches[sides[numbers, 2]].max())
+        mesh = exact_mesh(int(reaches[key[0]] + reaches[key[1]]) + third)
+        (small if mesh <= _LARGEST_FOR_ONE_THREAD else large).append((key, third, mesh))
     small.sort(key=lambda job: -job[2])
     device.for_each(lambda job: add_group(*job), small)
     for job in large:
@@ -112,20 +114,19 @@ def sums_by_pairs(
 
 
 def _pair_sums(
-    series: Sequence[Any], pair: list[ShellField], third: Any, half: int, device: ArrayDevice
+    series: Sequence[Any], pair: list[ShellField], third: Any, mesh: int, device: ArrayDevice
 ) -> np.ndarray:
     """Return the sums over triangles for each |n|^2 of the series `third`.
 
     `pair` has the fields of the other two sides, or one field for both.
     """
-    parts, count = third.shape[:2]
-    reach = max(count - 1, *(field.shell.reach for field in pair))
-    transform = MeshTransform(half, reach, third, device.xp)
-    planes = device.xp.empty((parts, half, parts, parts, count, count), third.dtype)
+    parts, count = 2 * len(third), third.shape[-1]
+    transform = MeshTransform(mesh, third, device.xp)
+    planes = device.xp.empty((transform.nodes, parts, count, parts * count), third.dtype)
 
     def transform_product(xs: slice, values: Any, nodes: int) -> None:
         """Multiply the two fields on a block of planes, and transform that along y and z."""
-        planes[:, xs] = transform.from_values(values[0, :nodes] * values[-1, :nodes], count)
+        transform.from_values(values[0, :nodes] * values[-1, :nodes], planes[xs])
 
     list(_map_blocks(transform_product, series, pair, transform, device))
     means = transform.from_planes(planes)
@@ -142,11 +143,11 @@ def _map_blocks(
 ) -> Iterator[Any]:
     """Yield `work(xs, values, nodes)` for each block of a mesh's planes, in order of x.
 
-    The first `nodes` of each row of `values` are those of one field, at a slice of the octants' x.
+    The first `nodes` of each row of `values` are those of one field, on the planes `xs`.
     The calls are made on the device's threads.
     """
-    half, plane_nodes = transform.half, transform.parts**3 * transform.half**2
-    step = min(max(1, device.block_nodes // plane_nodes), half, _PLANES_AT_ONCE)
+    side, plane_nodes = transform.nodes, transform.nodes**2
+    step = min(max(1, device.block_nodes // plane_nodes), side, _PLANES_AT_ONCE)
     row_length = -(-step * plane_nodes // 32) * 32 + 16  # aligned, and never a power of two
     new_values = partial(device.empty, (len(fields), row_length), transform.dtype)
     planes: list[Any] = [None] * len(fields)
@@ -162,13 +163,13 @@ def _map_blocks(
         last = min(first + step, xs.stop)
         nodes = (last - first) * plane_nodes
         for row, own in enumerate(planes):
-            block = own[:, :, :, first - xs.start : last - xs.start]
+            block = own[first - xs.start : last - xs.start]
             transform.to_values(block, values[row, :nodes])
         results[first] = work(slice(first, last), values, nodes)
 
     largest_first = sorted(range(len(fields)), key=lambda row: -fields[row].shell.stop)
-    for start in range(0, half, _PLANES_AT_ONCE):
-        xs = slice(start, min(start + _PLANES_AT_ONCE, half))
+    for start in range(0, side, _PLANES_AT_ONCE):
+        xs = slice(start, min(start + _PLANES_AT_ONCE, side))
         firsts = range(xs.start, xs.stop, step)
         device.for_each(partial(transform_along_x, xs), largest_first)
         on_block = partial(work_on_block, xs)
@@ -181,29 +182,39 @@ def products_bytes(
 ) -> int:
     """Return the most bytes that `sums_by_products` holds, for fields with these reaches.
 
-    `node_bytes` is the size of one node of an octant with all its parts: 32, or 8 if it is even.
+    `node_bytes` is the size of the values for each node of the whole mesh: 4 for float32, or 1 for
+    an even series in float64.
     """
-    half = int(exact_half(reaches[sides].sum(axis=1).max(initial=0)))
-    planes, counts = min(half, _PLANES_AT_ONCE), np.sort(reaches)[::-1] + 1
-    held = planes * (counts**2).sum() * node_bytes + (counts[:threads] ** 3).sum() * (
-        node_bytes + 16
-    )
-    block = max(half**2 * node_bytes, min(block_nodes * 8, half**3 * node_bytes))
-    return int(held + threads * (len(reaches) + 3) * block + (planes + 16) * 8 * len(sides))
+    mesh = int(exact_mesh(reaches[sides].sum(axis=1).max(initial=0)))
+    planes, waves = _planes_held(mesh, node_bytes), 2 * np.sort(reaches)[::-1] + 4
+    in_progress = (planes + 2 * waves[:threads]) @ waves[:threads] ** 2
+    held = (planes * (waves**2).sum() + in_progress) * node_bytes
+    blocks = threads * (len(reaches) + 3) * _block_bytes(mesh, node_bytes, block_nodes)
+    return int(held + blocks + (min(mesh, _PLANES_AT_ONCE) + 32) * 8 * len(sides))
 
 
 def pairs_bytes(
     reaches: np.ndarray, sides: np.ndarray, node_bytes: int, threads: int, block_nodes: int
 ) -> int:
     """Return the most bytes that `sums_by_pairs` holds, with the arguments of `products_bytes`."""
-    half = int(exact_half(reaches[sides].sum(axis=1).max(initial=0)))
+    largest = int(exact_mesh(reaches[sides].max(axis=0).sum()))
 
-    def of_one_pair(half: int, threads: int) -> int:
-        """Return the bytes for a pair on a mesh of side 2 `half`, which `threads` share."""
-        count = min(half, int(reaches.max())) + 1
-        planes = (half + 2 * min(half, _PLANES_AT_ONCE)) * count**2 * node_bytes
-        block = max(half**2 * node_bytes, min(block_nodes * 8, half**3 * node_bytes))
-        return planes + 2 * count**3 * (node_bytes + 16) + 6 * threads * block
+    def of_one_pair(mesh: int, threads: int) -> int:
+        """Return the bytes for a pair on a mesh of this side, which `threads` share."""
+        waves = min(mesh, 2 * int(reaches.max())) + 4
+        planes = 2 * mesh + 3 * _planes_held(mesh, node_bytes) + 3 * waves
+        blocks = 6 * threads * _block_bytes(mesh, node_bytes, block_nodes)
+        return planes * waves**2 * node_bytes + blocks
 
-    side_by_side = threads * of_one_pair(min(half, _LARGEST_FOR_ONE_THREAD), 1)
-    return max(side_by_side, of_one_pair(half, threads)) + 256 * len(sides)
+    side_by_side = threads * of_one_pair(min(largest, _LARGEST_FOR_ONE_THREAD), 1)
+    return max(side_by_side, of_one_pair(largest, threads)) + 256 * len(sides)
+
+
+def _planes_held(mesh: int, node_bytes: int) -> int:
+    """Return how many planes `_map_blocks` holds. One of an even series stands for two."""
+    return min(mesh, _PLANES_AT_ONCE * (2 if node_bytes == 1 else 1))
+
+
+def _block_bytes(mesh: int, node_bytes: int, block_nodes: int) -> int:
+    """Return the most bytes that one field's values take in a block of `_map_blocks`."""
+    return max(4 * mesh**2, min(8 * block_nodes, mesh**3 * node_bytes))

@@ -36,7 +36,7 @@ class Triangles(NamedTuple):
     @property
     def reach(self) -> int:
         """The largest size that a component of a mode can have, in any shell."""
-        return max(shell.reach for shell in self.shells)
+        return Shell(0, max(stop for _, stop in self.shells)).reach
 
     def sides(self) -> np.ndarray:
         """Return the indices into `shells`, over (triangle, side).

@@ -29,8 +29,8 @@ def require_memory(job: BispectrumJob) -> None:
         """Return the bytes of GPU memory for the same triangles, with `mesh` cells per side."""
         estimator = replace(job.estimator, mesh=mesh, interlaced=False)  # one mesh at a time
         painting = spectrum.bytes_needed(estimator, 1, job.slabs) + modes
-        # `_product_sums` copies a block in float64, which takes as much as three more threads.
-        return device_bytes(job, painting, 4, _BLOCK_NODES)
+        # `_product_sums` copies a block in float64, which takes as much as five more threads.
+        return device_bytes(job, painting, 6, _BLOCK_NODES)
 
     scheduling.require_memory(needed, job.estimator.mesh, "mesh")
 

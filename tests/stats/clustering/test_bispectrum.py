@@ -227,8 +227,8 @@ def test_threads_and_blocks_change_nothing(box, monkeypatch, form):
         expected = bispectrum(box, **options)
     with thread_limit(5):
         xr.testing.assert_identical(bispectrum(box, **options), expected)
-        monkeypatch.setattr(triangle_sums, "_PLANES_AT_ONCE", 5)
-        monkeypatch.setattr(triangle_sums, "_LARGEST_FOR_ONE_THREAD", 8)
+        monkeypatch.setattr(triangle_sums, "_PLANES_AT_ONCE", 12)
+        monkeypatch.setattr(triangle_sums, "_LARGEST_FOR_ONE_THREAD", 16)
         monkeypatch.setattr(cpu_products, "BLOCK_NODES", 700)
         kernels._count_triangles.cache_clear()
         xr.testing.assert_allclose(bispectrum(box, **options), expected, rtol=2e-5)
