@@ -62,6 +62,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "Reading positions of a `Box`": lambda: opened().box().particles("gas", "Coordinates"),
         "Reading positions, through Dask": read_lazily,
         "P(k)": lambda: opened().power_spectrum().compute(),
+        "All triangles, 256³": lambda: opened().apply(cl.stats.bispectrum, mesh=256).compute(),
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
         "Ingesting snapshots": ingest,

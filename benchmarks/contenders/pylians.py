@@ -87,10 +87,36 @@ def spectrum(
     return {"power": power.T[: 3 if multipoles else 1], "modes": result.Nmodes3D, "k": result.k3D}
 
 
-def bispectrum(source: str, mesh: int, k1: list[float], k2: list[float], mu: list[float]) -> dict:
+def _summed_in_float64(snapshot: Snapshot, mesh: int) -> np.ndarray:
+    """The TSC contrast, painted in parts. One float32 mesh loses 1e-4 of a large box's mass."""
+    grid, parts = np.zeros((mesh,) * 3), 16
+    for kind in MATTER:
+        positions, masses = snapshot.read([kind], {"Coordinates": 3, "Masses": 1})
+        for part in range(min(parts, len(masses))):
+            own = np.zeros(grid.shape, np.float32)
+            weights = masses[part::parts].copy()
+            MAS_library.MA(positions[part::parts].copy(), own, snapshot.size, "TSC", W=weights)
+            grid += own
+    return (grid / grid.mean() - 1).astype(np.float32)
+
+
+def _matter_contrast(snapshot: Snapshot, mesh: int, in_parts: bool) -> np.ndarray:
+    if in_parts:
+        return _summed_in_float64(snapshot, mesh)
+    return _contrast(snapshot, mesh, "matter", "TSC", "Masses", False)
+
+
+def bispectrum(
+    source: str,
+    mesh: int,
+    k1: list[float],
+    k2: list[float],
+    mu: list[float],
+    in_parts: bool = False,
+) -> dict:
     """Only its FFTs use threads, so each core takes pairs of k by itself."""
     snapshot, theta = Snapshot(source), np.arccos(mu)
-    contrast = _contrast(snapshot, mesh, "matter", "TSC", "Masses", False)
+    contrast = _matter_contrast(snapshot, mesh, in_parts)
     values = shared_array((2, len(k1), len(k2), len(mu)), np.float64)
 
     def measure(pair: tuple[int, int]) -> None:
@@ -101,10 +127,12 @@ def bispectrum(source: str, mesh: int, k1: list[float], k2: list[float], mu: lis
     return {"B": values[0], "Q": values[1]}
 
 
-def all_triangles(source: str, mesh: int, edges: list[int], sides: list[list[int]]) -> dict:
+def all_triangles(
+    source: str, mesh: int, edges: list[int], sides: list[list[int]], in_parts: bool = False
+) -> dict:
     """Pylians only paints. Each shell is a full-size FFT, and each triangle a NumPy product."""
     snapshot = Snapshot(source)
-    contrast = _contrast(snapshot, mesh, "matter", "TSC", "Masses", False)
+    contrast = _matter_contrast(snapshot, mesh, in_parts)
     modes = scipy.fft.rfftn(contrast, norm="forward", workers=CORES)
     n = np.fft.fftfreq(mesh, 1 / mesh).astype(np.float32)
     axes = n[:, None, None], n[:, None], abs(n[: mesh // 2 + 1])

@@ -8,7 +8,6 @@ from camels_lake.runtime.blas import one_blas_thread
 from camels_lake.runtime.compiling import vector_kernel
 
 BLOCK_NODES = 1 << 17
-_TILE = np.array([4, 1, 3])  # first, second and third factors; their 12 sums fit in registers
 _COLUMNS = 2048  # that are summed in the values' own precision, while the rows are in the cache
 
 
@@ -24,11 +23,15 @@ def _product_sums(factors: np.ndarray) -> ProductSums:
 
     BLAS would spend most of its time copying the operands of such thin matrix products.
     """
-    corners, within = np.divmod(factors, _TILE)
-    shape = tuple(corners.max(axis=0) + 1)
-    numbers, tile_of = np.unique(np.ravel_multi_index(corners.T, shape), return_inverse=True)
-    tiles = np.stack(np.unravel_index(numbers, shape), axis=1) * _TILE
-    places = 12 * tile_of + 3 * within[:, 0] + within[:, 2]
+    first, second, third = factors.T
+    rows = factors.max() + 1
+    # A tile is four first factors, one second and three thirds: 12 sums, which fit in registers.
+    first_start = _tile_starts(first, second, 4)
+    third_start = _tile_starts(third, first_start * rows + second, 3)
+    numbers = np.ravel_multi_index((first_start, second, third_start), (rows,) * 3)
+    numbers, tile_of = np.unique(numbers, return_inverse=True)
+    tiles = np.stack(np.unravel_index(numbers, (rows,) * 3), axis=1)
+    places = 12 * tile_of + 3 * (first - first_start) + third - third_start
 
     def sums_of(values: np.ndarray, columns: int) -> np.ndarray:
         """Return the float64 sum of each product over the first `columns` of the values."""
@@ -37,6 +40,13 @@ def _product_sums(factors: np.ndarray) -> ProductSums:
         return sums.take(places)
 
     return sums_of
+
+
+def _tile_starts(rows: np.ndarray, groups: np.ndarray, length: int) -> np.ndarray:
+    """Return where the tile of each row starts, if tiles follow on from its group's least row."""
+    least = np.full(groups.max() + 1, rows.max())
+    np.minimum.at(least, groups, rows)
+    return rows - (rows - least[groups]) % length
 
 
 @vector_kernel

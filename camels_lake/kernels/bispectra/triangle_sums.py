@@ -21,7 +21,7 @@ from camels_lake.kernels.bispectra.series import (
 )
 from camels_lake.kernels.bispectra.triangles import Shell
 
-_PLANES_AT_ONCE = 256  # that are held between the transforms along x and along y; a multiple of 4
+_PLANES_AT_ONCE = 128  # that are held between the transforms along x and along y; a multiple of 4
 _LARGEST_FOR_ONE_THREAD = 160  # the side of a mesh; threads share the planes of a larger one
 # A mesh must be this much smaller than the last to be worth transforming the shells again.
 _WORTHWHILE_RATIO = 0.6
