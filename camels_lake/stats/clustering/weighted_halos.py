@@ -1,15 +1,16 @@
-"""The rows of a halo catalog as weighted points for a power spectrum, and their shot noise."""
+"""The rows of a halo catalog as weighted points, to measure their clustering and shot noise."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from camels_lake.box import Box, Catalog, Cut, evaluate_expression
+from camels_lake.box import Box, Catalog, Cut, evaluate_expression, joined_catalog
 from camels_lake.box.physics import hubble_rate
-from camels_lake.errors import SourceError, UsageError
+from camels_lake.errors import MissingDataError, SourceError, UsageError, is_positive
 from camels_lake.kernels.blocks import LazyBlock
 from camels_lake.kernels.spatial.cells import find_cells
 from camels_lake.kernels.spectra.paint import ParticleStream, WeightedPoints
@@ -17,42 +18,79 @@ from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.where import parse
 
 
+class HaloPoints(NamedTuple):
+    """The chosen rows of one box's catalog, as points."""
+
+    positions: np.ndarray  # (n, 3) in comoving Mpc/h: finite float64, not wrapped into the box
+    weights: np.ndarray  # float64
+    rows: np.ndarray  # each point's row in the box's catalog
+
+
 class WeightedHalos(NamedTuple):
-    """The rows of a catalog whose spectrum is measured, with the weight that each carries."""
+    """The rows of a catalog whose clustering is measured, with the weight that each carries."""
 
     kind: str  # of catalog
-    weight: str  # an expression of its fields
-    where: str | None  # the condition that chooses the rows
+    weight: str = "1"  # an expression of its fields
+    where: str | None = None  # the condition that chooses the rows
+    top: int | None = None  # keeps only this many of them in each box, with the largest `by`
+    by: str | None = None
 
-    def read_weights(self, box: Box) -> tuple[Catalog, np.ndarray, np.ndarray]:
-        """Return the box's catalog, the numbers of the chosen rows, and their float64 weights.
+    @property
+    def cut(self) -> Cut:
+        """The parsed choice of rows. Raises a UsageError if `where`, `top` or `by` is invalid."""
+        return Cut.from_options(self.where, self.top, self.by)
 
-        Raises a UsageError if the weights are not finite or mostly cancel.
+    def open_fields(self, box: Box, redshift_space: bool) -> Catalog:
+        """Open every field that `read_points` will read, and return the catalog. Reads no rows."""
+        catalog, cut = box.catalog_columns(self.kind), self.cut
+        position_field, velocity_field = CATALOG_KINDS[self.kind].motion_fields
+        expressions = filter(None, (cut.where, cut.by, parse(self.weight)))
+        for name in [position_field, *(name for each in expressions for name in each.names)]:
+            catalog.column(name)
+        if redshift_space:
+            catalog.column(f"{velocity_field}[z]")
+        return catalog
+
+    def read_weights(self, *boxes: Box) -> tuple[Catalog, np.ndarray, np.ndarray]:
+        """Return the boxes' joined catalog, the chosen rows' numbers, and their float64 weights.
+
+        Raises a UsageError if the weights of a box are not finite or mostly cancel.
         """
-        catalog = box.catalog_columns(self.kind)
+        catalog = joined_catalog(boxes, self.kind)
         catalog.check_subfind_was_run()
-        rows = catalog.row_numbers(Cut.from_options(self.where).rows(catalog))
-        weights = np.full(
-            len(rows), evaluate_expression(catalog, parse(self.weight), rows), np.float64
-        )
-        check_weights_have_mean(box, self.weight, weights.sum(), np.abs(weights).sum())
+        rows = catalog.row_numbers(self.cut.rows(catalog))
+        values = evaluate_expression(catalog, parse(self.weight), rows)
+        weights = np.full(len(rows), values, np.float64)
+        if not is_positive(values):  # a constant needs no check
+            for box, part in zip(boxes, _parts_of_boxes(catalog, rows), strict=True):
+                own = weights[part]
+                check_weights_have_mean(box, self.weight, own.sum(), np.abs(own).sum())
         return catalog, rows, weights
 
-    def stream(self, box: Box, slabs: int, redshift_space: bool) -> ParticleStream:
-        """Read the halos, and return them sorted into `slabs` along x for the painting kernels.
+    def read_points(self, boxes: Sequence[Box], redshift_space: bool) -> list[HaloPoints]:
+        """Read the catalogs of some boxes together, and return the chosen halos of each.
 
         With `redshift_space` they are moved along z by v_z / (a H). A position or velocity that is
         not finite raises a SourceError.
         """
-        catalog, rows, weights = self.read_weights(box)
+        catalog, rows, weights = self.read_weights(*boxes)
         position_field, velocity_field = CATALOG_KINDS[self.kind].motion_fields
         positions = catalog.read(position_field, rows).astype(np.float64)
         if redshift_space:
-            rate = box.a * hubble_rate(box.a, box.cosmology("Omega0"), box.cosmology("OmegaLambda"))
-            positions[:, 2] += catalog.read(f"{velocity_field}[z]", rows).astype(np.float64) / rate
-        slab_numbers = np.empty(len(rows), np.uint32)
-        if find_cells(positions, box.size, (slabs, 1, 1), slab_numbers) >= 0:
+            rates = catalog.layout.expand_to_rows(np.array(list(map(_expansion_rate, boxes))), rows)
+            positions[:, 2] += catalog.read(f"{velocity_field}[z]", rows) / rates
+        if not (is_finite := np.isfinite(positions)).all():
+            first = rows[is_finite.all(axis=1).argmin()]
+            box = boxes[catalog.layout.starts.searchsorted(first, "right") - 1]
             raise SourceError(f"{box.label}: a halo's position or velocity is not finite.")
+        parts = zip(_parts_of_boxes(catalog, rows), catalog.layout.starts, strict=False)
+        return [HaloPoints(positions[at], weights[at], rows[at] - start) for at, start in parts]
+
+    def stream(self, box: Box, slabs: int, redshift_space: bool) -> ParticleStream:
+        """Read the halos, and return them sorted into `slabs` along x for the painting kernels."""
+        [(positions, weights, _)] = self.read_points([box], redshift_space)
+        slab_numbers = np.empty(len(positions), np.uint32)
+        find_cells(positions, box.size, (slabs, 1, 1), slab_numbers)
         order = np.argsort(slab_numbers, kind="stable")
         scale = weight_scale(weights.sum())
         starts = slab_numbers[order].searchsorted(np.arange(slabs + 1))
@@ -90,6 +128,23 @@ class WeightedHalos(NamedTuple):
         return float(first @ second / first.sum() / second.sum())
 
 
+def _parts_of_boxes(catalog: Catalog, rows: np.ndarray) -> list[slice]:
+    """Return the slice of `rows` that belongs to each box of a joined catalog."""
+    stops = catalog.layout.rows_per_table(rows).cumsum().tolist()
+    return list(itertools.starmap(slice, itertools.pairwise([0, *stops])))
+
+
+def _expansion_rate(box: Box) -> float:
+    """Return a H in km/s per comoving Mpc/h, or raise a MissingDataError if Omega0 is unknown."""
+    omega_matter = box.cosmology("Omega0")
+    if math.isnan(omega_matter):
+        raise MissingDataError(
+            f"{box.label} states no Omega0, which redshift space needs. Ingest again with "
+            "--parameters."
+        )
+    return box.a * hubble_rate(box.a, omega_matter, box.cosmology("OmegaLambda"))
+
+
 def weight_scale(total: float) -> float:
     """Return the power of two that brings a sum of weights close to 1.
 
@@ -103,6 +158,6 @@ def check_weights_have_mean(box: Box, weight: str, total: float, absolute_total:
     """Raise a UsageError if the sum of the weights is not finite, or is under half of sum(|w|)."""
     if not 2 * abs(total) >= absolute_total or not math.isfinite(total):
         raise UsageError(
-            f"{box.label}: the weight {weight} is not finite, or mostly cancels. A spectrum "
-            "divides the density by its mean, so choose a finite weight that is mostly of one sign."
+            f"{box.label}: the weight {weight} is not finite, or mostly cancels. The density is "
+            "divided by its mean, so choose a finite weight that is mostly of one sign."
         )
