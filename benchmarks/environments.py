@@ -19,6 +19,14 @@ _PEERS = {
     "sphviewer": (sys.executable, [["py-sphviewer2==2.0.3", "h5py", "hdf5plugin", "scipy"]]),
     "arbors": (sys.executable, [["ytree==3.3.1", "hdf5plugin"]]),
     "abacus": (sys.executable, [["abacusutils==2.1.2", "h5py", "hdf5plugin", "scipy"]]),
+    # It is built for this CPU, with OpenMP, and needs GSL: Debian's libgsl-dev, for example.
+    "corrfunc": (
+        sys.executable,
+        [
+            ["numpy", "setuptools", "wheel", "h5py"],
+            ["--no-build-isolation", "--no-binary", "corrfunc", "--no-cache", "corrfunc==2.5.3"],
+        ],
+    ),
     "parquet_polars": (sys.executable, [["polars==2.2.0", "numpy"]]),
     "parquet_duckdb": (sys.executable, [["duckdb==2.0.1", "numpy"]]),
 }

@@ -127,6 +127,48 @@ kernel
     radii.
 {_REGION}{WEIGHTING}{_DEVICE}"""
 
+# Pairs of halos
+
+PAIR_OPTIONS = """\
+kind
+    The catalog: Subfind's "halos" or "subhalos", or "rockstar".
+where
+    A condition that chooses its rows, such as ``"SubhaloLenType[stars] >= 20"``, in comoving Mpc/h
+    and Msun/h. By default all rows count.
+top
+    The number of those rows to keep in each box, which gives samples of equal number density.
+by
+    The field or expression whose largest values `top` keeps.
+weight
+    An expression of the catalog's fields. Each pair then counts as the product of its two weights.
+    A weight whose values mostly cancel is refused. By default all rows count equally.
+bins
+    The edges of the bins in comoving Mpc/h, or the number of bins between `limits`. A bin includes
+    its lower edge and not its upper one. The edges lie between 0 and half the side of the box.
+limits
+    The lowest and the highest edge in comoving Mpc/h, if `bins` is a number.
+log
+    Whether that number of bins is spaced evenly in the logarithm, and not linearly.
+cross
+    The catalog of a second sample, which makes the result a cross-correlation. It may be the same
+    as `kind`, and a row that is in both samples is then not paired with itself.
+cross_where
+    The `where` of the second sample. By default all its rows count, whatever `where` is.
+cross_top
+    The `top` of the second sample.
+cross_by
+    The `by` of the second sample.
+cross_weight
+    The `weight` of the second sample.
+redshift_space
+    Whether to move objects along z by v_z / (a H), as a distant observer would infer.
+"""
+
+PAIR_MULTIPOLES = """\
+multipoles
+    Whether to add the dimension ``ell`` = 0, 2, 4, with the multipoles about the z axis.
+"""
+
 # Statistics in bins of a catalog's field
 
 CATALOG_KIND = """\

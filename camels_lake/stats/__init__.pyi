@@ -12,6 +12,11 @@ from .catalogs.relations import gas_metallicity as gas_metallicity
 from .catalogs.relations import relation as relation
 from .catalogs.relations import star_formation_rate as star_formation_rate
 from .catalogs.relations import stellar_to_halo_ratio as stellar_to_halo_ratio
+from .clustering.correlation_function import correlation_function as correlation_function
+from .clustering.correlation_function import pair_counts as pair_counts
+from .clustering.correlation_function import (
+    projected_correlation_function as projected_correlation_function,
+)
 from .clustering.mesh_spectrum import mesh_spectrum as mesh_spectrum
 from .clustering.power_spectrum import power_spectrum as power_spectrum
 from .gas.igm_temperature import igm_temperature as igm_temperature

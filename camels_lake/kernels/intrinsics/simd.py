@@ -275,18 +275,33 @@ def lane(_: Any, vector: Any, number: Any) -> Any:
     return vector.element(vector, types.intp), generate
 
 
+def _reduce(builder: Any, emit: Callable[..., Any], is_float: bool, values: Any) -> Any:
+    """Emit the combination of all lanes by an `emit` of `_overload`, in four rounds of pairs."""
+    for step in (8, 4, 2, 1):
+        partners = ir.VectorType(_INT32, LANES)([number ^ step for number in range(LANES)])
+        values = emit(builder, is_float, values, builder.shuffle_vector(values, values, partners))
+    return builder.extract_element(values, _INT32(0))
+
+
 @intrinsic
 def largest(_: Any, vector: Any) -> Any:
     """Return the largest element of a vector of floats that has no NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        """Emit the maximum over all lanes, found by four rounds of pairwise comparisons."""
-        values = arguments[0]
-        for step in (8, 4, 2, 1):
-            partners = ir.VectorType(_INT32, LANES)([number ^ step for number in range(LANES)])
-            swapped = builder.shuffle_vector(values, values, partners)
-            values = _choice(">")(builder, True, values, swapped)
-        return builder.extract_element(values, _INT32(0))
+        """Emit the maximum over all lanes."""
+        return _reduce(builder, _choice(">"), True, arguments[0])
+
+    return vector.element(vector), generate
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """Return the sum of the elements of a vector, in their own type."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the sum over all lanes."""
+        add = _arithmetic("fadd", "add")
+        return _reduce(builder, add, isinstance(vector.element, types.Float), arguments[0])
 
     return vector.element(vector), generate
 

@@ -19,6 +19,7 @@ from camels_lake.results.provenance.options import HIDDEN, is_secret, public_tex
 from camels_lake.results.result import Result
 from camels_lake.runtime.devices import Device, resolve_device
 from camels_lake.runtime.memory import memory
+from camels_lake.runtime.threads import cores
 from camels_lake.schema.photometry import with_photometry
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.tables.table_stack import map_over_like_boxes
@@ -36,6 +37,7 @@ ResultPart = str | None
 
 # The memory assumed for a statistic that declares none: enough for positions and a field or two.
 _BYTES_PER_PARTICLE = 32
+_BYTES_PER_BATCH = 512 << 20  # the most that several boxes of one `compute_many` may declare
 
 
 class SelectionContext(NamedTuple):
@@ -208,6 +210,17 @@ def _signature_of(definition: Definition) -> inspect.Signature:
 _signature_of_built_in = functools.cache(_signature_of)  # not for a user's, which may change
 
 
+def _batches(sizes: list[int], most: int) -> list[slice]:
+    """Return consecutive slices of `sizes`, each with a sum of at most `most` or a single item."""
+    batches, start, total = [], 0, 0
+    for index, size in enumerate(sizes):
+        if index > start and total + size > most:
+            batches.append(slice(start, index))
+            start, total = index, 0
+        total += size
+    return [*batches, slice(start, len(sizes))]
+
+
 class BoundStatistic:
     """A statistic with all its options set, ready to compute any box.
 
@@ -365,12 +378,18 @@ class BoundStatistic:
             return self._instance.compute(box)
 
     def compute_many(self, boxes: list[Box]) -> list[Any]:
-        """Return what `compute` would for each box, in one call for each group of similar boxes."""
-        compute_group = self._hook("compute_many")
+        """Return what `compute` would for each box, in one call for each group of similar boxes.
+
+        The boxes of a call wait for the sum of their declared memory, which is kept moderate.
+        """
+        compute_group, declared = self._hook("compute_many"), self._hook("memory")
         assert compute_group is not None
-        groups = map_over_like_boxes(
-            lambda group: compute_group(boxes[group]), slice(0, len(boxes))
-        )
+        sizes = [declared(box) if declared else 0 for box in boxes]
+        groups = []
+        for batch in _batches(sizes, min(_BYTES_PER_BATCH, memory.budget // cores())):
+            purpose = f"{self.statistic.id} of {boxes[batch.start].label}"
+            with memory.reserve(sum(sizes[batch]), purpose):
+                groups += map_over_like_boxes(lambda group: compute_group(boxes[group]), batch)
         return [result for group in groups for result in group]
 
     def compute_labelled(self, box: Box) -> Any:
