@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+from numba.np.arrayobj import populate_array
 
 from camels_lake.kernels.intrinsics.memory import intrinsic
 
@@ -223,6 +224,54 @@ def store(_: Any, array: Any, number: Any, vector: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(array, types.intp, _VectorType(array.dtype)), generate
+
+
+@intrinsic
+def scratch(_: Any, dtype: Any) -> Any:
+    """Return an uninitialised flat array of 16 vectors, which lives on the calling kernel's stack.
+
+    Unlike an array from NumPy it starts on a cache line, and the compiler may keep it in registers.
+    """
+    kind = types.Array(dtype.dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the space on the stack, and an array that points to it."""
+        element = context.get_value_type(kind.dtype)
+        space = cgutils.alloca_once(builder, ir.ArrayType(ir.VectorType(element, LANES), LANES))
+        space.align = _CACHE_LINE
+        array, size = context.make_array(kind)(context, builder), context.get_abi_sizeof(element)
+        shape, strides = ([context.get_constant(types.intp, n)] for n in (LANES * LANES, size))
+        data = builder.bitcast(space, element.as_pointer())
+        populate_array(array, data, shape, strides, size, None)
+        return array._getvalue()
+
+    return kind(dtype), generate
+
+
+@intrinsic
+def sign_bits(_: Any, vector: Any) -> Any:
+    """Return an int32 vector that has 1 where a float32 has its sign bit set, and otherwise 0."""
+    result = _VectorType(types.int32)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a shift of each lane's highest bit to the lowest place."""
+        kind = context.get_value_type(result)
+        return builder.lshr(builder.bitcast(arguments[0], kind), kind([31] * LANES))
+
+    return result(vector), generate
+
+
+@intrinsic
+def least_positive(_: Any, a: Any, b: Any) -> Any:
+    """Return the smaller of two float32 in each lane, taking a negative one as the largest."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the minimum of the numbers' bits, as unsigned integers."""
+        first, second = (builder.bitcast(each, ir.VectorType(_INT32, LANES)) for each in arguments)
+        least = builder.select(builder.icmp_unsigned("<", first, second), first, second)
+        return builder.bitcast(least, arguments[0].type)
+
+    return a(a, b), generate
 
 
 @intrinsic

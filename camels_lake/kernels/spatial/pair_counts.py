@@ -34,7 +34,7 @@ class _CentredLeaves(NamedTuple):
     """The points b of each leaf, measured from its centre, as the terms of b^2 - 2 a.b."""
 
     centres: np.ndarray  # (leaf, 4): x, y, z, and an upper bound on b^2
-    terms: np.ndarray  # (leaf, 4, 16) in float32: -2 b along each axis, and b^2
+    terms: np.ndarray  # (leaf, 4, 16) in float32: -2 b along each axis, and b^2; inf for padding
 
 
 def count_pairs(search: PairSearch, shared: int) -> np.ndarray:
@@ -57,14 +57,15 @@ def _centre_leaves(tree: BoundingBoxTree, axes: int, out: _CentredLeaves) -> Non
     """Fill the output `out` for separations that are measured along the first `axes` axes."""
     for leaf in range(len(tree.points)):
         centre, _ = box_of_leaf(tree.boxes, leaf)
-        squares = simd.full(0.0)
+        squares, is_point = simd.full(0.0), simd.load(tree.points, 3 * leaf) < np.inf
         for axis in range(3):
             out.centres[leaf, axis] = centre[axis] * tree.size
             offsets = simd.load(tree.points, 3 * leaf + axis) - out.centres[leaf, axis]
             if axis < axes:
                 squares += offsets * offsets
-            simd.store(out.terms, 4 * leaf + axis, simd.to_float32(-2.0 * offsets))
-        simd.store(out.terms, 4 * leaf + 3, simd.to_float32(squares))
+            terms = simd.where(is_point, -2.0 * offsets, 0.0)
+            simd.store(out.terms, 4 * leaf + axis, simd.to_float32(terms))
+        simd.store(out.terms, 4 * leaf + 3, simd.to_float32(simd.where(is_point, squares, np.inf)))
         out.centres[leaf, 3] = simd.largest(simd.maximum(squares, _LEAST_SQUARE))
 
 
@@ -79,7 +80,7 @@ def _count_leaves(
     first, second = search.first, search.second
     stack = np.empty((LANES * len(second.levels), 4), np.int64)
     partners = np.empty((len(second.points), 5), np.int64)
-    squares = np.empty((LANES, LANES), np.float32)
+    squares = simd.scratch(np.float32)
     last = len(second.points) - 1
     second_count = LANES * last + _points_in_leaf(second, last)
     for leaf in range(start, stop):
@@ -102,7 +103,7 @@ def _count_leaves(
                     limit = np.float32(search.squared_edges[edge]) - own_squares
                     if not simd.bits(least < limit + error):
                         break
-                    below = _count_below(squares, limit - error, limit + error)
+                    below = _count_below(squares, limit, error)
                     if below < 0:
                         below = _count_below_exactly(search, points, other, edge)
                     counts[edge] += factor * below
@@ -143,24 +144,27 @@ def _fill_squares(
 
 @inline
 def _remove_beyond_max_dz(search: PairSearch, z: Vector, leaf: int, squares: np.ndarray) -> int:
-    """Set `squares` to NaN for the pairs that are too far apart along z, and count the others."""
+    """Make `squares` infinite for the pairs too far apart along z, and count the others."""
     kept = simd.full(np.int32(0))
     for b in range(LANES):
         is_near = simd.absolute(search.second.points[leaf, 2, b] - z) < search.max_dz
-        simd.store(squares, b, simd.where(is_near, simd.load(squares, b), np.nan))
+        simd.store(squares, b, simd.where(is_near, simd.load(squares, b), np.inf))
         kept = simd.where(is_near, kept + 1, kept)
     return simd.total(kept)
 
 
 @inline
-def _count_below(squares: np.ndarray, low: Vector, high: Vector) -> int:
-    """Return how many `squares` are below `low`, or -1 if another number is below `high`."""
-    surely = possibly = simd.full(np.int32(0))
+def _count_below(squares: np.ndarray, limit: Vector, error: Vector) -> int:
+    """Return how many `squares` are below `limit`, or -1 if any is within `error` of it."""
+    low = limit - error
+    below, closest = simd.full(np.int32(0)), simd.full(np.float32(np.inf))
     for b in range(LANES):
-        values = simd.load(squares, b)
-        surely = simd.where(values < low, surely + 1, surely)
-        possibly = simd.where(values < high, possibly + 1, possibly)
-    return -1 if simd.bits(surely < possibly) else simd.total(surely)
+        excess = simd.load(squares, b) - low
+        below += simd.sign_bits(excess)
+        closest = simd.least_positive(closest, excess)
+    if simd.bits(closest < 2.0 * error):
+        return -1
+    return simd.total(simd.where(error > 0.0, below, 0))  # the padding is NaN, of either sign
 
 
 @inline

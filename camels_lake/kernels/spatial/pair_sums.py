@@ -69,7 +69,7 @@ def _sum_leaves(
     edges, is_isotropic = search.squared_edges, len(sums) == 1
     stack = np.empty((LANES * len(search.second.levels), 4), np.int64)
     partners = np.empty((len(leaf_totals), 5), np.int64)
-    squares, terms = np.empty((LANES, LANES)), np.empty((2, LANES, LANES))
+    squares, terms = simd.scratch(np.float64), (simd.scratch(np.float64), simd.scratch(np.float64))
     lane_sums = np.zeros((sums.shape[1], len(POLES), LANES))
     for leaf in range(start, stop):
         weights, ids = simd.load(first.weights, leaf), simd.load(first.ids, leaf)
@@ -138,15 +138,15 @@ def _fill_terms(
     leaf: int,
     weights: np.ndarray,
     squares: np.ndarray,
-    terms: np.ndarray,
+    terms: tuple,
 ) -> None:
-    """Fill the output `terms[:, b, a]` with the weight of b times L_2 and L_4 of each pair."""
+    """Fill the output `terms`, two arrays over (b, a), with b's weight times L_2 and L_4."""
     for b in range(LANES):
         dz, values = search.second.points[leaf, 2, b] - z, simd.load(squares, b)
         mu2 = simd.minimum(dz * dz / values, 1.0)  # which is also 1 for 0 / 0
         weight = simd.where(values > 0.0, simd.full(weights[leaf, b]), 0.0)
-        simd.store(terms, b, weight * (1.5 * mu2 - 0.5))
-        simd.store(terms, LANES + b, weight * ((4.375 * mu2 - 3.75) * mu2 + 0.375))
+        simd.store(terms[0], b, weight * (1.5 * mu2 - 0.5))
+        simd.store(terms[1], b, weight * ((4.375 * mu2 - 3.75) * mu2 + 0.375))
 
 
 @inline
@@ -162,7 +162,7 @@ def _sum_bin(squares: np.ndarray, limits: tuple, second: LeafWeights, leaf: int)
 
 @inline
 def _sum_poles(
-    squares: np.ndarray, limits: tuple, second: LeafWeights, leaf: int, terms: np.ndarray
+    squares: np.ndarray, limits: tuple, second: LeafWeights, leaf: int, terms: tuple
 ) -> tuple[Vector, Vector, Vector]:
     """Return what `_sum_bin` does, and the like sums of the two `terms`."""
     total = quadrupole = hexadecapole = simd.full(0.0)
@@ -170,8 +170,6 @@ def _sum_poles(
         values = simd.load(squares, b)
         is_inside = (values >= limits[0]) & (values < limits[1])
         total = simd.where(is_inside, total + second.weights[leaf, b], total)
-        quadrupole = simd.where(is_inside, quadrupole + simd.load(terms, b), quadrupole)
-        hexadecapole = simd.where(
-            is_inside, hexadecapole + simd.load(terms, LANES + b), hexadecapole
-        )
+        quadrupole = simd.where(is_inside, quadrupole + simd.load(terms[0], b), quadrupole)
+        hexadecapole = simd.where(is_inside, hexadecapole + simd.load(terms[1], b), hexadecapole)
     return total, quadrupole, hexadecapole
