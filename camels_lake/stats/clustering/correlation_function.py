@@ -97,8 +97,8 @@ class ProjectedCorrelationFunction(PairStatistic):
     {statistics.BOX}
     {statistics.PAIR_OPTIONS}
     pi_max
-        The distance along z below which pairs count, in comoving Mpc/h. The default and the
-        greatest is half the box, which takes in all pairs, whatever their velocities.
+        The distance along z below which pairs count, in comoving Mpc/h. It is at most half the box,
+        which takes in all pairs, whatever their velocities.
 
     Returns
     -------
@@ -120,7 +120,7 @@ class ProjectedCorrelationFunction(PairStatistic):
     """
 
     _: KW_ONLY
-    pi_max: float | None = None
+    pi_max: float = 12.5
 
     def __post_init__(self) -> None:
         """Raise a UsageError if an option is invalid."""
@@ -128,8 +128,8 @@ class ProjectedCorrelationFunction(PairStatistic):
         check_pi_max(self.pi_max)
 
     def max_dz(self, box: Box) -> float:
-        """Return `pi_max` in comoving Mpc/h, which by default is half the box."""
-        return box.size / 2 if self.pi_max is None else checked_max_dz(box, self.pi_max)
+        """Return `pi_max` in comoving Mpc/h."""
+        return checked_max_dz(box, self.pi_max)
 
     def template(self, box: Box) -> xr.DataArray:
         """Return a w_p that has all its labels, and NaN for its values."""
@@ -187,8 +187,8 @@ class PairCounts(_WithMultipoles):
     def __post_init__(self) -> None:
         """Raise a UsageError if an option is invalid, or contradicts another."""
         super().__post_init__()
-        check_pi_max(self.pi_max)
         if self.pi_max is not None:
+            check_pi_max(self.pi_max)
             check_unused(self, "multipoles", "in the cylindrical bins of pi_max=")
 
     def max_dz(self, box: Box) -> float | None:

@@ -231,10 +231,10 @@ def _shared_weight(first: HaloPoints, second: HaloPoints) -> float:
 
 
 def check_pi_max(pi_max: Any) -> None:
-    """Raise a UsageError unless the option `pi_max` is None or a positive length."""
+    """Raise a UsageError unless the option `pi_max` is a positive length."""
     check_units("pi_max", pi_max, LENGTH_UNIT)
     is_scalar_array = getattr(pi_max, "shape", None) == ()
-    if pi_max is not None and not is_positive(pi_max.item() if is_scalar_array else pi_max):
+    if not is_positive(pi_max.item() if is_scalar_array else pi_max):
         raise UsageError(f"pi_max is a length above 0 in {LENGTH_UNIT}, not {short_repr(pi_max)}.")
 
 
