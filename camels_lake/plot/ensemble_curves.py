@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_count, refusing_unknown_options
@@ -305,3 +306,8 @@ def _choose_x_scale(ax: Axes, x_coords: list[xr.DataArray]) -> None:
             ax.set_xscale("linear")
     elif suits_log_axis(*(x.values for x in x_coords)) and min(x.min() for x in x_coords) > 0:
         ax.set_xscale("log")
+        if np.floor(np.log10(ax.dataLim.x1)) == np.ceil(np.log10(ax.dataLim.x0)):
+            # With a single power of ten in range, Matplotlib's own labels run into one another.
+            ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            ax.xaxis.set_major_formatter("{x:g}")
+            ax.xaxis.set_minor_formatter(NullFormatter())

@@ -212,9 +212,10 @@ def test_a_position_that_is_not_finite_fails_only_its_own_box(tmp_path):
 
 @pytest.mark.slow
 def test_results_can_be_summarised_drawn_and_saved(lake, tmp_path):
-    xi = lake.sel(run=["CV_0", "CV_1"]).apply(cl.stats.correlation_function, bins=EDGES[:9])
+    xi = lake.sel(run=["CV_0", "CV_1"]).apply(cl.stats.correlation_function, bins=EDGES[:7])
     ax = cl.plot.bands(cl.ensemble.bands(xi))
     assert (ax.get_xscale(), ax.get_ylabel()) == ("log", "correlation function")
+    assert {"0.05", "0.1", "0.2"} <= {label.get_text() for label in ax.get_xticklabels()}
     ax.figure.clear()
     assert_allclose(cl.ensemble.ratio(xi, xi), 1)
     xi.to_netcdf(tmp_path / "xi.nc")
