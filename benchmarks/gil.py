@@ -14,6 +14,7 @@ import psutil
 import camels_lake as cl
 from benchmarks.arena import Arena
 from benchmarks.environments import python_for
+from benchmarks.pairs import GALAXIES, RUNS, galaxy_catalogs
 from benchmarks.report import Row, Run
 
 _SAMPLES_PER_SECOND = 200
@@ -54,6 +55,12 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
     def read_lazily() -> object:
         return opened().particles("gas", "Coordinates").Coordinates.values
 
+    galaxies = galaxy_catalogs(arena, RUNS, 16_000, 4000, 25)[1]
+
+    def correlate() -> object:
+        runs = cl.open_lake(galaxies, cache=False)
+        return runs.apply(cl.stats.correlation_function, where=GALAXIES).compute()
+
     def ingest() -> None:
         cl.ingest(arena.source, output, progress=False)
         shutil.rmtree(output)
@@ -64,6 +71,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "P(k)": lambda: opened().power_spectrum().compute(),
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
+        "ξ(r) of 1,024 runs": correlate,
         "Ingesting snapshots": ingest,
     }
 

@@ -51,7 +51,7 @@ def _write(path: Path, seed: int, subhalos: int, galaxies: int, size: float) -> 
         file["Subhalo/SubhaloVmax"] = rng.uniform(40, 400, subhalos).astype("f4")
 
 
-def _catalogs(
+def galaxy_catalogs(
     arena: Arena, runs: int, subhalos: int, galaxies: int, size: int
 ) -> tuple[list[Path], Path]:
     """Each run's file, and the lake of them all. Most runs are hard links to the first few."""
@@ -98,14 +98,17 @@ def _edges(top: float) -> list[float]:
 def of_many_runs(arena: Arena) -> Iterator[Row]:
     """The galaxies are a quarter of the subhalos, and the bins are those of CosmoBench."""
     runs = RUNS if arena.particles >= 256 else DISTINCT
-    catalogs, data = _catalogs(arena, runs, 16_000, 4000, 25), f"{runs:,} runs of 4,000 galaxies"
+    catalogs, data = (
+        galaxy_catalogs(arena, runs, 16_000, 4000, 25),
+        f"{runs:,} runs of 4,000 galaxies",
+    )
     bins = np.geomspace(0.1, 12, 20).tolist()
     yield _row(arena, "Pair counts to 12 Mpc/h", data, catalogs, bins=bins)
 
 
 def of_one_catalog(arena: Arena) -> Iterator[Row]:
     count = 300_000 if arena.particles >= 256 else 30_000
-    catalogs, data = _catalogs(arena, 1, count, count, 50), f"{count:,} clustered galaxies"
+    catalogs, data = galaxy_catalogs(arena, 1, count, count, 50), f"{count:,} clustered galaxies"
     for feature, options in {
         "Pair counts to 12 Mpc/h": {"bins": _edges(12)},
         "Pair counts to 1 Mpc/h": {"bins": _edges(1)},

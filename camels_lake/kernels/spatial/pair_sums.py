@@ -29,7 +29,7 @@ class LeafWeights(NamedTuple):
     """What the points of a tree carry, over (leaf, 16)."""
 
     weights: np.ndarray  # 0 for the padding of the last leaf
-    ids: np.ndarray  # int64; points that have the same are one object, and make no pair
+    ids: np.ndarray  # int64; points with the same ID are one object, and make no pair
 
     @classmethod
     def of(cls, tree: BoundingBoxTree, weights: np.ndarray, ids: np.ndarray) -> "LeafWeights":
