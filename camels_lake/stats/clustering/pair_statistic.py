@@ -103,14 +103,12 @@ class PairStatistic:
     @property
     def samples(self) -> list[WeightedHalos]:
         """The sample whose pairs are counted, or the two of a cross-correlation."""
-        options = [(self.kind, self.weight, self.where, self.top, self.by)]
-        if self.cross is not None:
-            cut = self.cross_where, self.cross_top, self.cross_by
-            options.append((self.cross, self.cross_weight, *cut))
-        return [
-            WeightedHalos(kind, "1" if weight is None else weight, *cut)
-            for kind, weight, *cut in options
-        ]
+        weight, cross_weight = ("1" if w is None else w for w in (self.weight, self.cross_weight))
+        first = WeightedHalos(self.kind, weight, self.where, self.top, self.by)
+        if self.cross is None:
+            return [first]
+        cross_cut = self.cross_where, self.cross_top, self.cross_by
+        return [first, WeightedHalos(self.cross, cross_weight, *cross_cut)]
 
     @property
     def has_multipoles(self) -> bool:
