@@ -83,7 +83,8 @@ def _rebin_all(spectra: Sequence[Any], bins: Bins) -> list[xr.DataArray]:
         raise UsageError("rebin takes spectra over `k`, but was given none.")
     for power in spectra:
         if not isinstance(power, xr.DataArray) or "k" not in power.dims:
-            raise UsageError(f"rebin takes spectra over `k`, not {type(power).__name__}.")
+            over = f" over {power.dims}" if isinstance(power, xr.DataArray) else ""
+            raise UsageError(f"rebin takes spectra over `k`, not {type(power).__name__}{over}.")
         if absent := _SPECTRUM_COORDS - set(power.coords):
             raise UsageError(f"rebin needs a spectrum's coordinates, but {min(absent)} is gone.")
     if are_edges(bins):

@@ -100,6 +100,15 @@ def test_camels_form_is_the_direct_sum_and_nan_past_the_nyquist_frequency(box):
     assert_is_direct_sum(flat, modes, edges[chosen])
 
 
+def test_a_count_of_billions_is_exact(lake):
+    """The pairs of modes that sum to each third are a convolution, and each is a small number."""
+    length = np.linalg.norm(plain.wavevectors(72), axis=0)
+    inside = (length >= 1) & (length < 24)
+    pairs = np.fft.ifftn(np.fft.fftn(inside) ** 2).real.round().astype(np.int64)
+    result = lake.apply(bispectrum, bins=[FUNDAMENTAL, 24 * FUNDAMENTAL])
+    assert result.triangles.item() == pairs[inside].sum() > 1e9
+
+
 def test_camels_form_is_that_of_pylians(box):
     """Some shells include k = 0, and some have modes on their edges."""
     result, peer = bispectrum(box, **PYLIANS_CASE), peer_answers("pylians_bispectra")
