@@ -48,6 +48,7 @@ def test_ingesting_and_verifying_need_neither_xarray_nor_graphs(root):
     assert not modules & (LABELS | GRAPHS | RARE | {"cupy"})
 
 
+@pytest.mark.slow
 def test_a_command_on_threads_does_without_the_cluster_library(root):
     modules = imported_by(root, commands("spectra lake --mesh 4 --device cpu -o pk.txt"))
     assert "dask.array" in modules

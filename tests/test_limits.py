@@ -135,6 +135,7 @@ def test_every_stated_limit_is_applied_somewhere():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 @pytest.mark.usefixtures("lake")
+@pytest.mark.slow
 def test_huge_sizes_are_refused_under_a_cap_on_memory_and_time(root):
     groups = {"UsageError": REFUSED, "ResourceError": TOO_LARGE_HERE, "accepted": ACCEPTED}
     expected = {line: end for end, text in groups.items() for line in text.strip().splitlines()}

@@ -12,6 +12,7 @@ from camels_lake.cli import demo, main
 
 
 @pytest.mark.parametrize("name", ["spectra.png", "maps.png"])
+@pytest.mark.slow
 def test_it_saves_pictures_with_colour_in_them(demo_folder, name):
     pixels = matplotlib.image.imread(demo_folder / name)
     assert (pixels[..., 0] != pixels[..., 2]).mean() > 0.02

@@ -97,6 +97,7 @@ def test_there_are_enough_scripts_and_each_is_short_and_in_the_gallery():
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.slow
 def test_the_demo_has_every_input(run, demo, name):
     done = run(name, demo, "--dpi", 40, save=True)
     assert done.status == 0
@@ -109,6 +110,7 @@ def test_the_demo_has_every_input(run, demo, name):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.slow
 def test_a_second_lake_is_told_apart(run, demo, tmp_path, name):
     (tmp_path / "one").symlink_to(demo)
     (tmp_path / "$two").symlink_to(demo)
@@ -137,6 +139,7 @@ def test_a_second_lake_is_told_apart(run, demo, tmp_path, name):
         ("spectra", {"spectra": 3}),
     ],
 )
+@pytest.mark.slow
 def test_a_poor_lake_gives_what_it_can_and_says_what_is_missing(run, poor, lake, panels):
     words = ["--volume", "L50n512"] * (lake == "spectra")
     outcomes = {name: run(name, poor / lake, *words) for name in SCRIPTS}

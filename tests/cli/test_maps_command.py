@@ -54,6 +54,7 @@ def test_a_region_of_a_particle_field(maps, lake):
     xr.testing.assert_equal(xr.load_dataset("maps.nc"), expected.sel(slab=[1]).compute())
 
 
+@pytest.mark.slow
 def test_a_worker_process_writes_every_format(lake, tmp_path):
     lazy = lake.sel(set="SB35").maps(["Mgas", "T"])
     expected = lazy.compute()

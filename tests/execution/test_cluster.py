@@ -128,6 +128,7 @@ def script(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_script_without_a_guard_runs_once_and_quietly(script):
     process, cluster_processes, scratch = script
     print(file=process.stdin, flush=True)
@@ -301,6 +302,7 @@ def test_dead_worker_fails_only_its_item(client):
     assert {activity for activity, why in failures if "died" in why} == {"worker", "try-item"}
 
 
+@pytest.mark.slow
 def test_a_restart_replaces_the_worker_and_keeps_the_dashboard(client):
     before = client.submit(os.getpid, pure=False).result()
     client.restart()

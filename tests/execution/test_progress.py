@@ -110,6 +110,7 @@ with local_client(threads_per_worker=1):
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_ctrl_c_on_a_client_gives_the_terminal_its_cursor_back():
     screen, terminal = pty.openpty()
     command = [sys.executable, "-c", INTERRUPTED_ON_A_CLIENT]
@@ -357,6 +358,7 @@ def test_a_client_that_is_not_the_default_shows_bars(notebook):
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_a_private_cluster_shows_bars(notebook):
     def box(number):
         time.sleep(0.2)

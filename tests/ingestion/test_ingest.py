@@ -451,6 +451,7 @@ def test_losing_the_race_for_a_run_still_ingests_its_aliases(release_root, lake_
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_worker_processes_read_compressed_sources_and_fail_alone(release_root, lake_root):
     for number, storage in enumerate(["blosc", "zstd", "gzip"]):
         folder = run_folder(release_root, f"CV_{number}")

@@ -97,6 +97,7 @@ def forbid_computing(monkeypatch):
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in JOBS.glob("*.toml")))
+@pytest.mark.slow
 def test_shipped_jobs_run(name, archive, lake_root, monkeypatch):
     # Should overriding the source ever break, the release must still not be contacted.
     monkeypatch.delattr("camels_lake.runtime.http.WebTree._send")

@@ -267,6 +267,7 @@ def test_no_change_leaves_a_stale_answer(walk, seed, where, stride):
         ("derived/Own", "input of a field", "map of a field"),
     ],
 )
+@pytest.mark.slow
 def test_the_walk_notices_a_dependency_that_is_not_recorded(
     walk, monkeypatch, forgotten, change, victim
 ):

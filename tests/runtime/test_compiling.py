@@ -80,6 +80,7 @@ def test_a_kernel_is_cached_in_its_own_folder_whatever_the_users_settings(
     assert numba.njit(cache=True)(double).stats.cache_path.startswith(str(users_folder))
 
 
+@pytest.mark.slow
 def test_processes_that_compile_at_once_all_leave_their_signature_in_the_cache(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

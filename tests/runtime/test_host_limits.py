@@ -105,6 +105,7 @@ def die_with_all_connections(source):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_a_cluster_shares_the_limits_and_survives_a_death(server, monkeypatch):
     source = web.WebServer(server.url, shared_queues)
     monkeypatch.setenv("CAMELS_LAKE_REQUESTS_PER_SECOND", "10")

@@ -230,6 +230,7 @@ def test_processes_share_a_lake_although_one_is_killed(site, tmp_path):
         assert float(site.open(run).apply(gas_mass, version=1)) == mass
 
 
+@pytest.mark.slow
 def test_sweeps_through_a_limit_equal_those_of_an_ingested_lake(tmp_path):
     source, runs = tmp_path / "source", ["CV_0", "CV_1", "CV_2", "1P_p3_1", "1P_p4_1"]
     cl.synthetic.write_archive(source, runs=runs, particles=8, products=["snapshot", "subfind"])

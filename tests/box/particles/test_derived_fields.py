@@ -270,6 +270,7 @@ def test_redefining_a_field_never_serves_the_old_result(tmp_path):
 
 
 @pytest.mark.server
+@pytest.mark.slow
 def test_a_users_field_travels_to_a_worker_process(lake):
     register_hot(1e6)
 

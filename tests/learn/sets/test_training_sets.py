@@ -127,6 +127,7 @@ def test_saving_replaces_only_a_set_and_only_when_asked(sets, tmp_path):
         learn.open_set(tmp_path / "set")
 
 
+@pytest.mark.slow
 def test_sets_need_no_torch():
     code = "import sys, camels_lake as cl; cl.learn.open_set; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -69,6 +69,7 @@ STARTS = xr.Dataset(
 
 
 @pytest.mark.parametrize("query", LARGE_QUERIES.values(), ids=LARGE_QUERIES)
+@pytest.mark.slow
 def test_max_fetch_stops_a_query_first(query, source, lake_root, tmp_path, monkeypatch):
     costs, fetch = [], supplier.BoxSupplier._fetch
 

@@ -66,6 +66,7 @@ def of_everything(box):
 
 @pytest.mark.parametrize("over_http", [False, True])
 @pytest.mark.parametrize("query", QUERIES.values(), ids=QUERIES)
+@pytest.mark.slow
 def test_queries(query, over_http, source, server, whole, lake_root):
     lake = cl.open_lake(
         lake_root, source=server.url if over_http else source, volume="L50n512", max_size="100kB"

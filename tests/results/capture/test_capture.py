@@ -271,6 +271,7 @@ def warmth(box):
 """
 
 
+@pytest.mark.slow
 def test_a_statistic_is_a_hit_in_a_new_process_after_its_file_moved_and_gained_comments(tmp_path):
     site = SourceAndLake(tmp_path)
     site.write()
