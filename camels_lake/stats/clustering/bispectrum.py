@@ -189,7 +189,7 @@ class Bispectrum:
         has_one_species = isinstance(self.species, str)
         if not has_one_species:
             dims, coords = ("species", *dims), coords | {"species": self._points.names}
-        variables = {}
+        variables: dict[str, Any] = {}
         for name, measured in zip(_ATTRS, (bispectra, reduced), strict=True):
             values = np.where(numbers < 0, np.nan, measured[:, numbers])
             values = values[0] if has_one_species else values
