@@ -23,6 +23,7 @@ from camels_lake.kernels.bispectra.triangles import Shell
 
 _PLANES_AT_ONCE = 128  # that are held between the transforms along x and along y; a multiple of 4
 _LARGEST_FOR_ONE_THREAD = 160  # the side of a mesh; threads share the planes of a larger one
+_PAIRS_AT_ONCE = 8  # a small mesh takes many short calls, so more threads would wait for the GIL
 # A mesh must be this much smaller than the last to be worth transforming the shells again.
 _WORTHWHILE_RATIO = 0.6
 
@@ -107,7 +108,8 @@ def sums_by_pairs(
         mesh = exact_mesh(int(reaches[key[0]] + reaches[key[1]]) + third)
         (small if mesh <= _LARGEST_FOR_ONE_THREAD else large).append((key, third, mesh))
     small.sort(key=lambda job: -job[2])
-    device.for_each(lambda job: add_group(*job), small)
+    few_threads = device._replace(threads=min(device.threads, _PAIRS_AT_ONCE))
+    few_threads.for_each(lambda job: add_group(*job), small)
     for job in large:
         add_group(*job)
     return sums
@@ -206,8 +208,10 @@ def pairs_bytes(
         blocks = 6 * threads * _block_bytes(mesh, node_bytes, block_nodes)
         return planes * waves**2 * node_bytes + blocks
 
-    side_by_side = threads * of_one_pair(min(largest, _LARGEST_FOR_ONE_THREAD), 1)
-    return max(side_by_side, of_one_pair(largest, threads)) + 256 * len(sides)
+    small = of_one_pair(min(largest, _LARGEST_FOR_ONE_THREAD), 1)
+    return max(min(threads, _PAIRS_AT_ONCE) * small, of_one_pair(largest, threads)) + 256 * len(
+        sides
+    )
 
 
 def _planes_held(mesh: int, node_bytes: int) -> int:
