@@ -9,9 +9,9 @@ from camels_lake.ensemble.pairing import check_runs_pair
 from camels_lake.ensemble.reduction import ArrayOrDataset
 from camels_lake.errors import UsageError, listing
 from camels_lake.query.coordinates import GRID_DIMS
-from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.suite_parts import suite_and_volume
+from camels_lake.results.provenance.attributes import records_provenance
 from camels_lake.schema.products import ROW
 
 _BIN_TOLERANCE = 1e-9  # relative

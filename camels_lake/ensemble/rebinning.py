@@ -11,9 +11,9 @@ from camels_lake.ensemble.reduction import apply_along
 from camels_lake.errors import UsageError, check_units, refusing_unknown_options
 from camels_lake.query.coordinates import label_variable
 from camels_lake.query.joining.arrays import join_results
-from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.suite_parts import split_suites
+from camels_lake.results.provenance.attributes import records_provenance
 from camels_lake.stats.bins import Bins, are_edges, bin_edges
 
 _SPECTRUM_COORDS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}

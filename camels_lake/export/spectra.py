@@ -8,10 +8,10 @@ import xarray as xr
 
 from camels_lake.errors import MissingDataError, UsageError
 from camels_lake.export.files import XARRAY_SUFFIXES, atomic_output, check_output_path, save_xarray
-from camels_lake.query.provenance.attributes import provenance_text
 from camels_lake.query.provenance.files import TEXT_HEADER
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.suite_parts import split_suites, suite_and_volume
+from camels_lake.results.provenance.attributes import provenance_text
 from camels_lake.schema.products import SPECTRUM_LETTERS
 
 # A path with one of these endings asks for a format that is not written, rather than for a folder.

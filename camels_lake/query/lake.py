@@ -25,7 +25,6 @@ from camels_lake.errors import (
     refusing_unknown_options,
 )
 from camels_lake.query.index import index_of
-from camels_lake.query.provenance.attributes import with_provenance
 from camels_lake.query.provenance.recording import particles_provenance
 from camels_lake.query.selections.boxes import boxes_of
 from camels_lake.query.selections.selection import Selection
@@ -38,6 +37,7 @@ from camels_lake.query.sweeps.arguments import (
     parse_arguments,
 )
 from camels_lake.results.caching.cache import Cache
+from camels_lake.results.provenance.attributes import with_provenance
 from camels_lake.results.statistics.statistic import Statistic, checked_needs
 from camels_lake.runtime.devices import Device
 from camels_lake.schema.choices import Errors, Missing, NameChoice, NumberChoice

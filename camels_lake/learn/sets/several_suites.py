@@ -10,7 +10,7 @@ from camels_lake.errors import UsageError
 from camels_lake.learn.sets.base import TrainingSet
 from camels_lake.learn.sets.split import check_no_leakage
 from camels_lake.query.lake import Lake
-from camels_lake.query.provenance.attributes import joined_record
+from camels_lake.results.provenance.attributes import joined_record
 from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
 
 SetType = TypeVar("SetType", bound=TrainingSet)

@@ -27,13 +27,13 @@ from camels_lake.query.fetching.eager import fetch_together
 from camels_lake.query.gaps import apply_missing_to_list, check_runs
 from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
-from camels_lake.query.provenance.attributes import with_provenance
 from camels_lake.query.provenance.recording import query_provenance, with_unread_parts
 from camels_lake.query.selections.selection import Selection, provenance
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.result_schema import cast_safely
 from camels_lake.query.sweeps.tokens import selection_token
 from camels_lake.query.table_boxes import TableBoxes, with_boxes
+from camels_lake.results.provenance.attributes import with_provenance
 from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units

@@ -11,11 +11,11 @@ from camels_lake.box.trees.trees import Start, Trees, run_key
 from camels_lake.errors import check_choice
 from camels_lake.execution.batches import map_in_batches
 from camels_lake.query.fetching.trees import map_within_limit
-from camels_lake.query.provenance.attributes import describe, terms_among, with_provenance
 from camels_lake.query.provenance.recording import query_provenance
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.table_boxes import RECORD, TableRecord, read_record, record_of
+from camels_lake.results.provenance.attributes import describe, terms_among, with_provenance
 from camels_lake.results.provenance.record import Inputs
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import WHOLE_RUN

@@ -13,12 +13,12 @@ import numpy as np
 
 from camels_lake.box.reader import TWIN
 from camels_lake.box.tracing import products_found
-from camels_lake.query.provenance.attributes import describe
 from camels_lake.query.provenance.fingerprints import with_fingerprints
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.results.entries import ResultEntry
+from camels_lake.results.provenance.attributes import describe
 from camels_lake.results.provenance.options import public_path, public_text
 from camels_lake.results.provenance.record import (
     Inputs,

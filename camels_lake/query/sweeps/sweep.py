@@ -31,7 +31,6 @@ from camels_lake.query.fetching.redshifts import lazy_redshifts
 from camels_lake.query.joining.arrays import join_arrays
 from camels_lake.query.joining.tables import join_tables
 from camels_lake.query.library_internals import repeat_along_rows
-from camels_lake.query.provenance.attributes import joined_record, with_provenance
 from camels_lake.query.provenance.recording import sweep_provenance, with_unread_parts
 from camels_lake.query.selections.boxes import GAP, boxes_of
 from camels_lake.query.selections.selection import provenance
@@ -45,6 +44,7 @@ from camels_lake.query.sweeps.tokens import sweep_token
 from camels_lake.query.sweeps.worker import SweepSpec
 from camels_lake.query.table_boxes import TableBoxes, with_boxes
 from camels_lake.results.caching.cache import Cache
+from camels_lake.results.provenance.attributes import joined_record, with_provenance
 from camels_lake.results.result import ResultVariable
 from camels_lake.results.statistics.statistic import Statistic
 from camels_lake.store.manifest import BLOCK_ROWS
