@@ -57,6 +57,7 @@ OBJECTS = Limit("Cutouts, or starts of trees, in one call", 10**7, 0)
 
 # Statistics
 MESH = Limit("Nodes along a side of a spectrum's mesh", 4096, 2)
+SPECTRUM_PIXELS = Limit("Pixels along a side of a map whose spectrum is taken", 16_384, 2)
 MAP_PIXELS = Limit("Pixels along a side of a map", 16_384)
 SLABS = Limit("Slabs along an axis", 4096)
 GRID_PIXELS = Limit("Voxels along a side of a grid", 2048)

@@ -5,6 +5,7 @@ a figure to draw in. Names that come from results are drawn literally, whereas t
 `label`, `name` and `names` may contain mathtext.
 """
 
+from camels_lake.plot.comparisons import comparison
 from camels_lake.plot.ensemble_curves import bands, curve, responses
 from camels_lake.plot.figures import new_figure
 from camels_lake.plot.inference import predictions
@@ -16,6 +17,7 @@ from camels_lake.plot.radial_profiles import profiles
 
 __all__ = [
     "bands",
+    "comparison",
     "composite",
     "curve",
     "image",

@@ -88,7 +88,7 @@ def bands(
                 continue
             values = np.where(one_set[1] == 0, np.nan, one_set) if hides_zeros else one_set.values
             text = part.label(escape_mathtext(_set_and_size(one_set)))
-            _draw_band(ax, x, values, text, part.style)
+            draw_band(ax, x, values, text, part.style)
     _choose_x_scale(ax, x_coords)
     set_y_scale(ax, log, *(array.values for array in arrays))
     ax.set(xlabel=axis_label(x_coords[0]), ylabel=label or _vertical_label(arrays[0]))
@@ -243,7 +243,7 @@ def _compute_bands(summary: object) -> xr.DataArray:
     return below_nyquist(summary).compute()
 
 
-def _draw_band(ax: Axes, x: xr.DataArray, values: np.ndarray, label: str, style: Any) -> None:
+def draw_band(ax: Axes, x: xr.DataArray, values: np.ndarray, label: str, style: Any) -> None:
     """Draw `values` over (lower, median and upper; x) as a line in a shaded band.
 
     A bin between gaps, which has no band on either side, gets a vertical bar.

@@ -45,7 +45,7 @@ def typeset_units(units: str) -> str:
 def axis_label(array: xr.DataArray, name: str | None = None) -> str:
     """Return "long name [units]" for an array, with the mathtext `name` as its name if given.
 
-    Units of "1" are left out. So are those of an array that `is_combined`, whose own name gets ",
+    Units of "1" or "unknown" are left out. So are those of an array that `is_combined`, whose own name gets ",
     combined". Symbols such as M200c become mathtext.
     """
     attrs, combined = array.attrs, is_combined(array)
@@ -54,7 +54,7 @@ def axis_label(array: xr.DataArray, name: str | None = None) -> str:
         if combined:
             name += ", combined"
     units = "1" if combined else attrs.get("units")
-    label = f"{name} [{typeset_units(units)}]" if units and units != "1" else name
+    label = f"{name} [{typeset_units(units)}]" if units and units not in ("1", "unknown") else name
     for pattern, symbol in _SYMBOL_MATHTEXT:
         label = re.sub(pattern, symbol, label)
     return label

@@ -13,6 +13,7 @@ from matplotlib.image import AxesImage
 
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, listing, refusing_unknown_options
+from camels_lake.kernels.mesh_batches import on_host
 from camels_lake.plot.figures import UNKNOWN_COLOUR, add_panels, axes_or_new, squarish_columns
 from camels_lake.plot.labels import (
     axis_label,
@@ -30,6 +31,7 @@ from camels_lake.plot.scales import (
     colour_norm,
     with_zeros_lowest,
 )
+from camels_lake.stats.clustering.mesh_arrays import as_array, checked_size
 
 _BOX_AXES = "xyz"
 
@@ -44,8 +46,9 @@ _KEY_STEPS = 64  # cells along each side of a composite's key
 @fill_docstring
 @refusing_unknown_options
 def image(
-    field: xr.DataArray,
+    field: Any,
     *,
+    size: float | None = None,
     scale: Scale = "auto",
     limits: Limits = None,
     cmap: str | Colormap | None = None,
@@ -60,6 +63,9 @@ def image(
     ----------
     field
         One field over (u, v), or over two of x, y and z. Other dimensions must have length 1.
+        Or any NumPy, Dask or CuPy array of one map, whose first axis runs across the picture.
+    size
+        The width of a plain array in comoving Mpc/h. By default its axes count pixels.
     {plots.COLOUR_SCALE}
     cmap
         The colour map or its name. By default it is "RdBu_r" if the scale is centred on zero, and
@@ -76,9 +82,43 @@ def image(
     >>> maps = cl.open_lake("demo/lake").sel(run="CV_0", z=0).maps("Mgas", 32, 1, kernel="cic")
     >>> cl.plot.image(maps.Mgas.sel(axis="z")).get_title()
     'CV_0, redshift 0.00, slab 0 along z'
+    >>> cl.plot.image(np.random.default_rng(0).lognormal(size=(64, 64)), size=25).get_xlim()[1]
+    np.float64(25.0)
     """
-    plane = _compute_plane(field, xr.DataArray)
-    norm = colour_norm(plane.values, scale, limits)
+    plane = plane_of(field, size)
+    return draw_image(ax, plane, colour_norm(plane.values, scale, limits), cmap)
+
+
+def plane_of(field: Any, size: float | None = None) -> xr.DataArray:
+    """Return the arguments `field` and `size` of `image` as one computed plane, over (across, up)."""
+    named_dims = set(getattr(field, "dims", ())) & {"u", "v", *_BOX_AXES}
+    if isinstance(field, xr.Dataset) or (named_dims and named_dims <= set(field.coords)):
+        if size is not None:
+            raise UsageError("size= has no effect on a map that has coordinates. Leave it out.")
+        return _compute_plane(field, xr.DataArray)
+    array = as_array("The field of an image", field)
+    labels = {}
+    if isinstance(array, xr.DataArray):
+        array, labels = array.data, {"name": array.name, "attrs": array.attrs}
+    sides = array.shape if array.ndim == 2 else [side for side in array.shape if side != 1]
+    if len(sides) != 2 or not array.size:
+        raise UsageError(f"A picture shows one map, not the shape {array.shape}. Index the array.")
+    pixel = 1.0 if size is None else checked_size(size) / sides[0]
+    units = {"units": "pixels" if size is None else "cMpc/h"}
+    coords = {d: (d, (np.arange(n) + 0.5) * pixel, units) for d, n in zip("uv", sides, strict=True)}
+    return xr.DataArray(_as_floats(array.reshape(sides)), coords, ("u", "v"), **labels)
+
+
+def _as_floats(array: Any) -> np.ndarray:
+    """Return a NumPy, Dask or CuPy array as floats in the host's memory."""
+    with on_host(array.compute() if hasattr(array, "dask") else array) as values:
+        return values
+
+
+def draw_image(
+    ax: Axes | None, plane: xr.DataArray, norm: Normalize, cmap: str | Colormap | None
+) -> Axes:
+    """Draw a result of `plane_of` as `image` does, on the colour scale `norm`."""
     if not cmap:
         is_centred = math.isclose(norm.inverse(0.0), -norm.inverse(1.0))
         cmap = "RdBu_r" if is_centred else "magma"

@@ -12,6 +12,8 @@ from .catalogs.relations import gas_metallicity as gas_metallicity
 from .catalogs.relations import relation as relation
 from .catalogs.relations import star_formation_rate as star_formation_rate
 from .catalogs.relations import stellar_to_halo_ratio as stellar_to_halo_ratio
+from .clustering.compare_meshes import compare_meshes as compare_meshes
+from .clustering.mesh_pdf import mesh_pdf as mesh_pdf
 from .clustering.mesh_spectrum import mesh_spectrum as mesh_spectrum
 from .clustering.power_spectrum import power_spectrum as power_spectrum
 from .gas.igm_temperature import igm_temperature as igm_temperature

@@ -372,6 +372,22 @@ def store_at(_: Any, array: Any, start: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def store_pairs(_: Any, array: Any, start: Any, even: Any, odd: Any) -> Any:
+    """Set `array.flat[start:][:32]` to two vectors' lanes in turn. Bounds are not checked."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a shuffle that interleaves the vectors, and an unaligned store of it."""
+        sources = [number + offset for number in range(LANES) for offset in (0, LANES)]
+        pairs = builder.shuffle_vector(*arguments[2:], ir.VectorType(_INT32, 2 * LANES)(sources))
+        target = _pointer(context, builder, array, arguments[0], arguments[1], 2 * LANES)
+        builder.store(pairs, target, align=1)
+        return context.get_dummy_value()
+
+    vector = _VectorType(array.dtype)
+    return types.void(array, types.intp, vector, vector), generate
+
+
+@intrinsic
 def load_columns(_: Any, array: Any, starts: Any, offset: Any) -> Any:
     """Return 8 vectors, of which number k holds `array.flat[starts + offset + k]`.
 

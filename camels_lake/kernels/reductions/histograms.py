@@ -151,6 +151,16 @@ def _find_slot(value: float, ends: np.ndarray, guesses: np.ndarray, crowded: boo
 
 
 @kernel
+def count_in_slots(rows: np.ndarray, lookup: BinLookup, counts: np.ndarray) -> None:
+    """Add the number of each row's values in each slot to the output `counts[row, slot]`."""
+    ends, guesses, crowded = lookup
+    for number in range(len(rows)):
+        row, own = rows[number], counts[number]
+        for column in range(len(row)):
+            own[_find_slot(row[column], ends, guesses, crowded)] += 1
+
+
+@kernel
 def add_weighted_pairs(
     sums: np.ndarray,
     x: np.ndarray,

@@ -23,21 +23,23 @@ class ModeBins(NamedTuple):
     mean_n: np.ndarray
 
 
-def bin_count(mesh: int) -> int:
-    """Return the number of k bins for a mesh of this many nodes a side.
+def bin_count(mesh: int, ndim: int = 3) -> int:
+    """Return the number of k bins for a mesh of this many nodes a side, in 2 or 3 dimensions.
 
     The bins are one fundamental frequency wide, and reach the corner of the mesh, beyond the
     Nyquist frequency. The bin of k = 0 is not counted.
     """
-    return math.isqrt(3 * (mesh // 2) ** 2)
+    return math.isqrt(ndim * (mesh // 2) ** 2)
 
 
 @lru_cache(maxsize=16)
-def mode_bins(mesh: int) -> ModeBins:
+def mode_bins(mesh: int, ndim: int = 3) -> ModeBins:
     """Return the number of modes and their mean |n| in each k bin of a mesh, read-only.
 
     |n| is k in units of the box's fundamental frequency. The first bin has 1 <= |n| < 2.
     """
+    if ndim == 2:
+        return _bins_of_plane(mesh)
     half = mesh // 2
     length = 3 * half**2 + 1
     # The modes of each n^2 on three axes are those on one axis, convolved three times.
@@ -49,7 +51,25 @@ def mode_bins(mesh: int) -> ModeBins:
     n = np.sqrt(np.arange(length))
     bins = n.astype(int)
     modes = np.bincount(bins, counts / 2)[1:]
-    result = ModeBins(modes.astype(np.int64), np.bincount(bins, n * counts / 2)[1:] / modes)
+    return _read_only_bins(modes, np.bincount(bins, n * counts / 2)[1:])
+
+
+def _bins_of_plane(mesh: int) -> ModeBins:
+    """Return `mode_bins` in two dimensions, a line at a time: a large map has too many n^2."""
+    along, length = np.arange(mesh // 2 + 1), bin_count(mesh, 2) + 1
+    signs = np.where((along == 0) | (2 * along == mesh), 1, 2)  # how many n have each |n|
+    modes, summed_n = np.zeros((2, length))
+    for across, count in zip(along, signs, strict=True):
+        n = np.sqrt(across**2 + along**2)
+        pairs = np.maximum(1, count * signs / 2)  # a mode that is its own conjugate counts as one
+        modes += np.bincount(n.astype(int), pairs, length)
+        summed_n += np.bincount(n.astype(int), pairs * n, length)
+    return _read_only_bins(modes[1:], summed_n[1:])
+
+
+def _read_only_bins(modes: np.ndarray, summed_n: np.ndarray) -> ModeBins:
+    """Return bins that may be cached, given the number of modes in each and the sum of their |n|."""
+    result = ModeBins(modes.astype(np.int64), summed_n / modes)
     for array in result:
         array.flags.writeable = False
     return result

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -77,6 +77,14 @@ class SpectrumLayout(NamedTuple):
     bytes: int
 
 
+class FieldPair(NamedTuple):
+    """The numbers of the two fields of a spectrum, and the `power_correction` of their windows."""
+
+    first: int
+    second: int
+    correction: np.ndarray
+
+
 def make_painter(estimator: SpectrumEstimator, slabs: int, shift: float) -> MeshPainter:
     """Return the painter for an estimator's mesh, shifted by `shift` cells.
 
@@ -116,13 +124,29 @@ def measure_power(
     box's volume. The window is removed, but shot noise is not. The result is NaN if a field's total
     weight is zero.
     """
+    pair = FieldPair(0, len(fields) - 1, power_correction(estimator.order, estimator.mesh))
+    sums, totals = binned_power(fields, estimator, layout, [pair])
+    return estimator.normalised(sums[0], totals[0], totals[-1])
+
+
+def binned_power(
+    fields: Sequence[Any],
+    estimator: SpectrumEstimator,
+    layout: SpectrumLayout,
+    pairs: Sequence[FieldPair],
+) -> tuple[np.ndarray, list[float]]:
+    """Return the sums of the modes' power over (pair, multipole, bin), and each mesh's total.
+
+    The modes are those of the unnormalised transform, and the sums include bin 0. A field is a
+    stream of particles, or anything that gives a mesh's planes when it is sliced.
+    """
     if estimator.interlaced and not all(isinstance(field, ParticleStream) for field in fields):
         raise ValueError("A ready-made mesh cannot be interlaced, since it cannot be shifted.")
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
     storage = np.empty(
         (len(fields), len(estimator.shifts), mesh * mesh * layout.band), np.complex64
     )
-    sums = np.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
+    sums = np.zeros((len(pairs), mesh, len(estimator.poles), bin_count(mesh) + 1))
     for low in range(0, depth, layout.band):
         width = min(layout.band, depth - low)
         halves = storage[..., : mesh * mesh * width].reshape(*storage.shape[:2], mesh, mesh, width)
@@ -131,8 +155,8 @@ def measure_power(
             for field, pair in zip(fields, halves, strict=True)
             for shift, half in zip(estimator.shifts, pair, strict=True)
         ]
-        _bin_band(halves, low, estimator, sums, layout.threads)
-    return estimator.normalised(sums.sum(axis=0) / fft_factor(mesh) ** 6, totals[0], totals[-1])
+        _bin_band(halves, low, estimator, pairs, sums, layout.threads)
+    return sums.sum(axis=1) / fft_factor(mesh) ** 6, totals
 
 
 def fft_factor(mesh: int) -> float:
@@ -174,8 +198,9 @@ def transform_planes(
 
     def transform_mesh(cube: np.ndarray, batch: slice) -> None:
         """Pass a batch of planes of an existing mesh to `receive`, as a painter would."""
-        means = cube[batch].mean(axis=(1, 2), dtype=np.float64)
-        planes = (cube[batch] - means[:, None, None]).astype(np.float32)
+        values = cube[batch]
+        means = values.mean(axis=(1, 2), dtype=np.float64)
+        planes = (values - means[:, None, None]).astype(np.float32)
         receive(batch, planes, means.tolist())
 
     if isinstance(field, ParticleStream):
@@ -193,14 +218,18 @@ def transform_planes(
 
 
 def _bin_band(
-    halves: np.ndarray, low: int, estimator: SpectrumEstimator, sums: np.ndarray, threads: int
+    halves: np.ndarray,
+    low: int,
+    estimator: SpectrumEstimator,
+    pairs: Sequence[FieldPair],
+    sums: np.ndarray,
+    threads: int,
 ) -> None:
-    """Transform a band of k_z along x, and add its power to the output `sums[k_y, multipole, bin]`.
+    """Transform a band of k_z along x, and add each pair's power to the output `sums`.
 
-    `halves` is over (field, shift, x, k_y, k_z - low).
+    `halves` is over (field, shift, x, k_y, k_z - low), and `sums` over (pair, k_y, multipole, bin).
     """
     mesh, width = halves.shape[-2:]
-    correction = power_correction(estimator.order, mesh)
     phase, all_z = shift_phases(mesh)
     phase_z = all_z[low : low + width].astype(np.complex64)
 
@@ -215,8 +244,9 @@ def _bin_band(
             for plain, shifted in modes:
                 phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
                 _interlace(plain, shifted, phase_xy, phase_z)
-        first, second = (modes[field, 0].view(np.float32) for field in (0, -1))
-        _add_power(first, second, ys.start, low, correction, sums)
+        parts = modes[:, 0].view(np.float32)
+        for (first, second, correction), own in zip(pairs, sums, strict=True):
+            add_power(parts[first], parts[second], ys.start, low, correction, own)
 
     thread_for_each(bin_rows, _plane_batches(mesh), threads=threads, scratch=ReusedBuffers)
 
@@ -237,7 +267,7 @@ def _interlace(
 
 
 @kernel
-def _add_power(
+def add_power(
     first: np.ndarray,
     second: np.ndarray,
     first_y: int,

@@ -36,7 +36,7 @@ def node_weight(order: int, node: int, rest: float) -> float:
     return (4.0 - 6.0 * far * far + 3.0 * far * far * far) / 6.0
 
 
-def power_correction(order: int, mesh: int) -> np.ndarray:
+def power_correction(order: float, mesh: int) -> np.ndarray:
     """Return the factors on one axis that remove the window from power, for n = 0 to mesh // 2.
 
     Multiply a mode's power by the factors of its three axes. n is k in units of the fundamental

@@ -54,7 +54,7 @@ class PowerSpectrum:
     See Also
     --------
     Lake.power_spectrum : The spectra of all selected boxes, computed lazily.
-    cl.stats.mesh_spectrum : The spectrum of a ready-made grid.
+    cl.stats.mesh_spectrum : The spectra of ready-made maps and grids.
 
     Examples
     --------
@@ -197,9 +197,11 @@ class PowerSpectrum:
 power_spectrum = statistic(PowerSpectrum, id="power_spectrum", version=1, on_gpu=True)
 
 
-def spectrum_labels(mesh: int, box_size: float) -> tuple[dict[str, Any], dict[str, Any]]:
+def spectrum_labels(
+    mesh: int, box_size: float, ndim: int = 3
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return a spectrum's coordinates along `k`, and its attributes. `box_size` is in Mpc/h."""
-    bins, fundamental = mode_bins(mesh), 2 * np.pi / box_size
+    bins, fundamental = mode_bins(mesh, ndim), 2 * np.pi / box_size
     low = np.arange(1, len(bins.modes) + 1)
 
     def wavenumbers(n: np.ndarray, name: str) -> tuple[str, np.ndarray, dict[str, str]]:

@@ -1,0 +1,149 @@
+"""Fourier transforms of many square maps in single precision.
+
+NumPy's transform works on 4 lines at a time, and takes most of the time of a map's spectrum. So
+maps whose side is a power of two, as nearly all are, get a radix-4 transform of 16 lines at a time.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+
+from camels_lake.kernels.blocks import ReusedBuffers
+from camels_lake.kernels.intrinsics.simd import (
+    LANES,
+    Vector,
+    aligned_empty,
+    lane,
+    load,
+    load_at,
+    load_columns,
+    store,
+    store_at,
+    store_pairs,
+)
+from camels_lake.kernels.spectra.spectrum import FFT_NORM, fft_factor
+from camels_lake.runtime.compiling import inline, kernel
+
+
+def transform_maps(maps: np.ndarray, buffers: ReusedBuffers) -> tuple[np.ndarray, float]:
+    """Return the modes of contiguous float32 `maps`, and the factor by which they are scaled.
+
+    The modes lie in `buffers`, over (map, side, side // 2 + 1). They are those of
+    `numpy.fft.rfft2`, of each map or of its transpose, depending only on the side.
+    """
+    count, side = maps.shape[:2]
+    modes = buffers.empty((count, side, side // 2 + 1), np.complex64)
+    if side < 2 * LANES or side.bit_count() > 1:
+        np.fft.rfft(maps, norm=FFT_NORM, out=modes)
+        np.fft.fft(modes, axis=1, norm=FFT_NORM, out=modes)
+        return modes, fft_factor(side) ** 2
+    # Rows of a length that is a power of two would all compete for the same sets of the cache.
+    half = buffers.empty((2, side // 2 + LANES, side + LANES), np.float32)
+    lines = aligned_empty((side, 2, LANES), np.float32)
+    _transform_maps(maps, *_tables(side), lines, half, modes.view(np.float32))
+    return modes, 1.0
+
+
+@lru_cache(maxsize=16)
+def _tables(side: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return exp(-2 pi i n / side) as pairs of float32, and each n with its bits reversed."""
+    roots = np.exp(-2j * np.pi * np.arange(side) / side).astype(np.complex64)
+    bits = side.bit_length() - 1
+    return roots.view(np.float32), np.arange(side).reshape((2,) * bits).T.ravel()
+
+
+@kernel
+def _transform_maps(
+    maps: np.ndarray,
+    roots: np.ndarray,
+    order: np.ndarray,
+    lines: np.ndarray,
+    half: np.ndarray,
+    modes: np.ndarray,
+) -> None:
+    """Write the transform of each map's transpose to the output `modes`, as pairs of float32.
+
+    `roots` and `order` come from `_tables`. `lines` and `half` are overwritten.
+    """
+    side, length = maps.shape[1], half.shape[2]
+    nyquist, imaginary, width = side // 2, half[0].size, modes.shape[2]
+    starts = np.arange(LANES) * length
+    half[:, nyquist:] = 0
+    for number in range(len(maps)):
+        pixels, out = maps[number], modes[number]
+        for column in range(0, side, 2 * LANES):
+            # Two real columns are transformed as one complex line, and parted by their symmetry.
+            for n in range(side):
+                start = n * side + column
+                _set(lines, n, load_at(pixels, start), load_at(pixels, start + LANES))
+            _transform_lines(lines, roots)
+            for n in range(nyquist + 1):
+                (a, b), (c, d) = _get(lines, order[n]), _get(lines, order[-n & (side - 1)])
+                start = n * length + column
+                store_at(half, start, (a + c) * 0.5)
+                store_at(half, start + imaginary, (b - d) * 0.5)
+                store_at(half, start + LANES, (b + d) * 0.5)
+                store_at(half, start + LANES + imaginary, (c - a) * 0.5)
+        for row in range(0, nyquist + 1, LANES):
+            for first in range(0, side, 8):
+                real = load_columns(half, starts, row * length + first)
+                imag = load_columns(half, starts, row * length + first + imaginary)
+                for n in range(8):
+                    _set(lines, first + n, real[n], imag[n])
+            _transform_lines(lines, roots)
+            for n in range(side):
+                a, b = _get(lines, order[n])
+                if row < nyquist:
+                    store_pairs(out, n * width + 2 * row, a, b)
+                else:  # The other lanes are padding.
+                    out[n, side], out[n, side + 1] = lane(a, 0), lane(b, 0)
+
+
+@kernel
+def _transform_lines(lines: np.ndarray, roots: np.ndarray) -> None:
+    """Transform 16 complex lines over (point, real or imaginary, line) in place.
+
+    This decimates in frequency, so the modes end up in the order of their reversed bits.
+    """
+    side = span = len(lines)
+    while span >= 4:
+        quarter, step = span // 4, side // span
+        for start in range(0, side, span):
+            for offset in range(quarter):
+                n, turn = start + offset, offset * step
+                (a, b), (c, d) = _get(lines, n), _get(lines, n + 2 * quarter)
+                (e, f), (g, h) = _get(lines, n + quarter), _get(lines, n + 3 * quarter)
+                a, b, c, d = a + c, b + d, a - c, b - d
+                e, f, g, h = e + g, f + h, e - g, f - h
+                _set(lines, n, a + e, b + f)
+                _set_turned(lines, n + quarter, a - e, b - f, roots, 2 * turn)
+                _set_turned(lines, n + 2 * quarter, c + h, d - g, roots, turn)
+                _set_turned(lines, n + 3 * quarter, c - h, d + g, roots, 3 * turn)
+        span = quarter
+    if span == 2:
+        for n in range(0, side, 2):
+            (a, b), (c, d) = _get(lines, n), _get(lines, n + 1)
+            _set(lines, n, a + c, b + d)
+            _set(lines, n + 1, a - c, b - d)
+
+
+@inline
+def _get(lines: np.ndarray, n: int) -> tuple[Vector, Vector]:
+    """Return the real and imaginary parts of point `n` of the lines."""
+    return load(lines, 2 * n), load(lines, 2 * n + 1)
+
+
+@inline
+def _set(lines: np.ndarray, n: int, real: Vector, imag: Vector) -> None:
+    """Set point `n` of the lines."""
+    store(lines, 2 * n, real)
+    store(lines, 2 * n + 1, imag)
+
+
+@inline
+def _set_turned(
+    lines: np.ndarray, n: int, real: Vector, imag: Vector, roots: np.ndarray, turn: int
+) -> None:
+    """Set point `n` of the lines to a value times number `turn` of the roots of unity."""
+    cos, sin = roots[np.uint64(2 * turn)], roots[np.uint64(2 * turn + 1)]
+    _set(lines, n, real * cos - imag * sin, real * sin + imag * cos)
