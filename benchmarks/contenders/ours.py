@@ -40,6 +40,21 @@ def first_spectrum(source: str, mesh: int) -> dict:
     return spectrum(str(OUTPUT), mesh=mesh)
 
 
+def mesh_spectra(path: str) -> dict:
+    power = cl.stats.mesh_spectrum(path, size=25, ndim=np.load(path, mmap_mode="r").ndim - 1)
+    return {"power": power.values, "k": power.k.values, "modes": power.modes.values}
+
+
+def mesh_pdfs(path: str, edges: list[float]) -> dict:
+    return {"pdf": cl.stats.mesh_pdf(path, bins=edges, ndim=2).values}
+
+
+def compared_meshes(model: str, truth: str, edges: list[float]) -> dict:
+    result = cl.stats.compare_meshes(model, truth, size=25, ndim=2, bins=edges)
+    resolved = result.isel(k=~result.beyond_nyquist)
+    return _arrays(resolved.assign(correlation=1 + resolved.correlation))
+
+
 def radii(lake: str) -> Callable:
     box = _opened(lake).box()
     values = box.radii("dm", units="code").values

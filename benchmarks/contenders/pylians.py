@@ -9,7 +9,7 @@ import MAS_library
 import numpy as np
 import Pk_library
 import redshift_space_library
-from clock import CORES, compete
+from clock import CORES, compete, pool
 from reading import MATTER, Snapshot, on_all_cores, shared_array
 from scipy.spatial import cKDTree
 
@@ -217,6 +217,62 @@ def stamps(
         return {"Mgas": images[:, 1:-1, 1:-1] * 1e10 / (2 * halves[:, None, None] / pixels) ** 2}
 
     return answer
+
+
+def _measure_meshes(measure: Callable, paths: list[str], rows: np.ndarray) -> list[dict]:
+    files = [np.asarray(np.load(path, mmap_mode="r")) for path in paths]
+    return [measure(*(file[row] for file in files)) for row in rows]
+
+
+def _for_each_mesh(measure: Callable, *paths: str) -> dict:
+    """One mesh at a time in a process for each core, which is faster than FFTW's threads."""
+    count = len(np.load(paths[0], mmap_mode="r"))
+    parts = np.array_split(np.arange(count), max(CORES, count // 250))
+    answers = pool().map(functools.partial(_measure_meshes, measure, paths), parts, 1)
+    return {name: np.array([a[name] for part in answers for a in part]) for name in answers[0][0]}
+
+
+def _delta(mesh: np.ndarray) -> np.ndarray:
+    delta = mesh / mesh.mean()
+    delta -= 1
+    return delta
+
+
+def _spectrum_of_mesh(mesh: np.ndarray) -> dict:
+    if mesh.ndim == 2:
+        found = Pk_library.Pk_plane(_delta(mesh), 25, "None", 1, False)
+        return {"power": found.Pk, "k": found.k, "modes": found.Nmodes}
+    found = Pk_library.Pk(_delta(mesh), 25, 0, "None", 1, False)
+    return {"power": found.Pk[:, 0], "k": found.k3D, "modes": found.Nmodes3D}
+
+
+def mesh_spectra(path: str) -> dict:
+    answer = _for_each_mesh(_spectrum_of_mesh, path)
+    return answer | {name: answer[name][0] for name in ("k", "modes")}
+
+
+def _pdf_of_mesh(edges: np.ndarray, mesh: np.ndarray) -> dict:
+    return {"pdf": np.histogram(mesh, edges)[0] / mesh.size / np.diff(edges)}
+
+
+def mesh_pdfs(path: str, edges: list[float]) -> dict:
+    return _for_each_mesh(functools.partial(_pdf_of_mesh, np.array(edges)), path)
+
+
+def _compare(edges: np.ndarray, model: np.ndarray, truth: np.ndarray) -> dict:
+    """Below the Nyquist frequency. The correlation has 1 added, since it passes through zero."""
+    found = Pk_library.XPk_plane(_delta(model), _delta(truth), 25, "None", "None", 1)
+    resolved = slice(len(truth) // 2 - 1)
+    return {
+        "transfer": np.sqrt(found.Pk[resolved, 0] / found.Pk[resolved, 1]),
+        "correlation": 1 + found.r[resolved],
+        "model_pdf": _pdf_of_mesh(edges, model)["pdf"],
+        "truth_pdf": _pdf_of_mesh(edges, truth)["pdf"],
+    }
+
+
+def compared_meshes(model: str, truth: str, edges: list[float]) -> dict:
+    return _for_each_mesh(functools.partial(_compare, np.array(edges)), model, truth)
 
 
 compete(globals())

@@ -40,7 +40,7 @@ def batches(shape: tuple[int, ...], length: int) -> list[Index]:
 
 
 def for_any_thread(array: Any, shape: tuple[int, ...]) -> Any:
-    """Return a view of an array, broadcast to `shape`, which other threads may pass to `on_host`."""
+    """Return an array broadcast to `shape`, whose parts other threads may pass to `on_host`."""
     if is_on_gpu(array) and array.size:
         array[
             (0,) * array.ndim

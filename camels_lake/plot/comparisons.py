@@ -13,6 +13,7 @@ from camels_lake.plot.ensemble_curves import draw_band
 from camels_lake.plot.figures import add_panels
 from camels_lake.plot.labels import axis_label
 from camels_lake.plot.maps import draw_image, plane_of
+from camels_lake.plot.power_spectra import set_k_axis
 from camels_lake.plot.scales import below_nyquist, colour_norm, set_y_scale
 from camels_lake.stats.arrays import nan_percentiles
 from camels_lake.stats.clustering.mesh_arrays import Field, Meshes, open_meshes
@@ -100,7 +101,8 @@ def _examples(result: xr.Dataset, model: Field, truth: Field, number: int) -> li
         choices = [_position(sizes, number)] * 2
     else:
         choices = [_position({d: m.array.sizes[d] for d in m.other_dims}, number) for m in meshes]
-    return [_plane(result, *each) for each in zip(meshes, choices, strict=True)]
+    of_truth, of_model = (_plane(result, *each) for each in zip(meshes, choices, strict=True))
+    return [of_truth, of_truth.copy(data=of_model.values) if is_paired else of_model]
 
 
 def _position(sizes: dict[Any, int], number: int) -> dict[Any, Any]:
@@ -126,11 +128,12 @@ def _draw_spectra(ax: Axes, spectra: xr.DataArray, name: str, label: str, style:
     spectra = below_nyquist(spectra).transpose("k", ...)
     values = spectra.values.reshape(len(spectra), spectra[:1].size)
     draw_band(ax, spectra.k, nan_percentiles(values, (16, 50, 84)).T, label, style)
-    ax.set(xscale="log", xlabel=axis_label(spectra.k, "$k$"), ylabel=axis_label(spectra, name))
+    set_k_axis(ax, spectra.k)
+    ax.set_ylabel(axis_label(spectra, name))
 
 
 def _draw_pdfs(ax: Axes, result: xr.Dataset) -> None:
-    """Draw the PDF of all true pixels and that of all generated ones, over the bins that have any."""
+    """Draw the PDF of all true pixels and of all generated ones, over the bins that have any."""
     low, high = result.value_low.values, result.value_high.values
     is_log = result.value.attrs.get("scale") == "log"
     densities = []

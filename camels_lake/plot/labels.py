@@ -45,8 +45,8 @@ def typeset_units(units: str) -> str:
 def axis_label(array: xr.DataArray, name: str | None = None) -> str:
     """Return "long name [units]" for an array, with the mathtext `name` as its name if given.
 
-    Units of "1" or "unknown" are left out. So are those of an array that `is_combined`, whose own name gets ",
-    combined". Symbols such as M200c become mathtext.
+    Units of "1" or "unknown" are left out. So are those of an array that `is_combined`, whose own
+    name gets ", combined". Symbols such as M200c become mathtext.
     """
     attrs, combined = array.attrs, is_combined(array)
     if not name:

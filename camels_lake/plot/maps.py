@@ -90,7 +90,7 @@ def image(
 
 
 def plane_of(field: Any, size: float | None = None) -> xr.DataArray:
-    """Return the arguments `field` and `size` of `image` as one computed plane, over (across, up)."""
+    """Return the `field` of `image`, of this `size`, as one computed plane over (across, up)."""
     named_dims = set(getattr(field, "dims", ())) & {"u", "v", *_BOX_AXES}
     if isinstance(field, xr.Dataset) or (named_dims and named_dims <= set(field.coords)):
         if size is not None:

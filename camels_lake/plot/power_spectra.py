@@ -85,12 +85,17 @@ def spectra(
     long_name = None if is_combined(power) else power.attrs.get("long_name")
     is_positive_spectrum = long_name == "power spectrum" and not has_negative(ax, values)
     set_y_scale(ax, is_positive_spectrum or spans_decades(values), values)
-    ax.set(xscale="log", xlabel=axis_label(resolved.k, "$k$"))
+    set_k_axis(ax, resolved.k)
     is_ratio = long_name == "power spectrum ratio"
     ax.set_ylabel(label or ("ratio of power spectra" if is_ratio else axis_label(resolved)))
+    return ax
+
+
+def set_k_axis(ax: Axes, k: xr.DataArray) -> None:
+    """Make the horizontal axis a logarithmic one of `k`, with plain numbers at its ticks."""
+    ax.set(xscale="log", xlabel=axis_label(k, "$k$"))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(1, 0.4)))
-    return ax
 
 
 def _checked_hue(parts: list[xr.DataArray], hue: str | None) -> str | None:

@@ -6,6 +6,7 @@ from scipy.spatial import cKDTree
 
 import camels_lake as cl
 from tests.helpers import handmade_snapshots
+from tests.helpers.built_in_statistics import OF_MESHES
 from tests.helpers.small_lakes import dark_matter, single_box_lake, thread_limit
 
 
@@ -44,7 +45,7 @@ OPTIONS = {
     "star_formation_rate_density": {"source": "gas"},
 }
 OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram"}
-OF_OTHER_INPUTS = {"mesh_spectrum", "published_grids", "published_maps", "published_spectrum"}
+OF_OTHER_INPUTS = {*OF_MESHES, "published_grids", "published_maps", "published_spectrum"}
 
 
 @pytest.mark.slow

@@ -32,7 +32,8 @@ _OPTIONS = {
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupSFR", "bins": [1e10, 1e13, 1e16]},
     "stamps": {"fields": "Mgas", "pixels": 4} | _BIG,
 }
-_NOT_STORED = "mesh_spectrum", "published_grids", "published_maps", "published_spectrum"
+_OF_MESHES = "compare_meshes", "mesh_pdf", "mesh_spectrum"
+_NOT_STORED = *_OF_MESHES, "published_grids", "published_maps", "published_spectrum"
 _OTHER_SPELLINGS = {
     "NumPy's number": ("power_spectrum", {"mesh": np.int64(6)}),
     "an array": ("mass_function", {"bins": np.geomspace(1e11, 1e16, 4)}),

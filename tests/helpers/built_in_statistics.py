@@ -17,4 +17,5 @@ OPTIONS = {
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupMass * sigma8", "bins": [1e9, 1e17]},
     "stamps": BIG | {"fields": "Mtot", "pixels": 4, "twin": True},
 }
-BUILT_IN = [name for name in cl.stats.__all__ if name != "mesh_spectrum"]  # which takes no box
+OF_MESHES = {"compare_meshes", "mesh_pdf", "mesh_spectrum"}  # which take arrays, and no box
+BUILT_IN = [name for name in cl.stats.__all__ if name not in OF_MESHES]

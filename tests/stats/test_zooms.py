@@ -12,6 +12,7 @@ from camels_lake.box.particles import aperture_scan, crowded_layers, cutouts
 from camels_lake.kernels.spatial import radii as radii_kernels
 from camels_lake.stats.halos import stamp_views
 from tests.helpers import reference_statistics as plain
+from tests.helpers.built_in_statistics import OF_MESHES
 from tests.helpers.handmade_halos import write_catalog
 from tests.helpers.handmade_snapshots import DM_MASS, A, H, random_particles
 from tests.helpers.handmade_zooms import MIDDLE, SIZE, TARGET, Zoom
@@ -284,7 +285,7 @@ def test_cutouts_are_counted_before_they_are_divided_among_passes(one):
 
 
 AROUND_HALOS = {"aperture_sum", "compton_y", "contamination", "match_halos", "profiles", "stamps"}
-OF_OTHER_INPUTS = {"mesh_spectrum", "subhalo_temperatures"}
+OF_OTHER_INPUTS = {*OF_MESHES, "subhalo_temperatures"}
 OPTIONS = {
     "maps": {"fields": "Mgas", "pixels": 4},
     "grids": {"fields": "Mgas", "pixels": 4, "center": (1, 1, 1), "width": 200},

@@ -183,7 +183,7 @@ class _Grid:
 
 @vector_kernel
 def _sum_planes(planes: np.ndarray, taper: np.ndarray, sums: np.ndarray) -> None:
-    """Set the output `sums[plane]` to the sums of its values, absolute values and tapered values."""
+    """Set the output `sums[plane]` to the plain, the absolute and the tapered sum of a plane."""
     for number in range(len(planes)):
         total = absolute = tapered = 0.0
         for row in range(len(taper)):

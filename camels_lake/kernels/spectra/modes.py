@@ -68,7 +68,7 @@ def _bins_of_plane(mesh: int) -> ModeBins:
 
 
 def _read_only_bins(modes: np.ndarray, summed_n: np.ndarray) -> ModeBins:
-    """Return bins that may be cached, given the number of modes in each and the sum of their |n|."""
+    """Return bins that may be cached, given how many modes each has and the sum of their |n|."""
     result = ModeBins(modes.astype(np.int64), summed_n / modes)
     for array in result:
         array.flags.writeable = False

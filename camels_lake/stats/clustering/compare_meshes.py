@@ -9,13 +9,13 @@ import xarray as xr
 
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import check_flags, refusing_unknown_options
+from camels_lake.results import derived_from
 from camels_lake.stats.bins import Bins
 from camels_lake.stats.clustering.mesh_arrays import (
     Field,
     Meshes,
     open_meshes,
     shared_coords,
-    with_origin,
 )
 from camels_lake.stats.clustering.mesh_pdf import measure_pdf, pdf_edges
 from camels_lake.stats.clustering.mesh_spectrum import MeshSpectra
@@ -123,7 +123,8 @@ def compare_meshes(
     values = {name: each.variable for name, each in variables.items()}
     result = xr.Dataset(values, coords, {"ndim": given[0].ndim})
     options |= {"bins": bins, "limits": limits, "log": log, "per_dex": per_dex}
-    return with_origin(result, "compare_meshes", given, options | {"ndim": ndim, "paired": paired})
+    options |= {"ndim": ndim, "paired": paired}
+    return derived_from(result, "compare_meshes", [each.array for each in given], options)
 
 
 def _edges(

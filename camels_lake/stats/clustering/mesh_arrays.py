@@ -1,10 +1,10 @@
-"""The maps or grids that a statistic is given, in any kind of array, and the labels of its result."""
+"""The maps or grids that a statistic is given, in any kind of array, and its result's labels."""
 
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -20,19 +20,15 @@ from camels_lake.errors import (
     short_repr,
 )
 from camels_lake.kernels.mesh_batches import is_on_gpu
-from camels_lake.results import derived_from
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.choices import is_scalar
 
 Field = Any  # a DataArray; a NumPy, Dask or CuPy array; or the path of a .npy file
-Labelled = TypeVar("Labelled", xr.DataArray, xr.Dataset)
 
 COMOVING = "cMpc/h"
 
 _MAP_DIMS, _GRID_DIMS = ("u", "v"), ("x", "y", "z")
 _PIXEL_DIMS = "<first>", "<second>", "<third>"  # names that no user's dimension has
-# The attributes that say which boxes a result is of, which `cl.ensemble` and `cl.plot` read.
-_ORIGIN_ATTRS = "suite", "suites", "volume", "volumes", "runs", "version", "published"
 
 
 @dataclass(frozen=True)
@@ -93,10 +89,10 @@ def open_meshes(
     subjects = [f"The argument `{name}` of {function}" for name in fields]
     arrays = list(map(as_array, subjects, fields.values()))
     found: dict[int, Meshes] = {}
-    partner = None
+    partner, given_ndim = None, ndim
     for number, (subject, array) in enumerate(zip(subjects, arrays, strict=True)):
         if isinstance(array, xr.DataArray):
-            dims = _pixel_dims(subject, array, ndim)
+            dims = _pixel_dims(subject, array, given_ndim if "kernel" in array.attrs else ndim)
             if partner and set(dims) == set(partner.pixel_dims):
                 dims = partner.pixel_dims
             found[number] = Meshes(subject, array, dims)
@@ -210,6 +206,12 @@ def _named(
 
 def _check_pairs(first: Meshes, second: Meshes) -> None:
     """Raise a UsageError unless each mesh of one argument has its counterpart in the other."""
+    fewer, more = sorted((set(each.other_dims) for each in (first, second)), key=len)
+    if not fewer <= more:
+        raise UsageError(
+            f"{first.subject} lies over ({listing(first.other_dims)}) and its counterpart over "
+            f"({listing(second.other_dims)}). Rename the dimensions along which they are pairs."
+        )
     for dim in (dim for dim in first.other_dims if dim in second.other_dims):
         counts = [meshes.array.sizes[dim] for meshes in (first, second)]
         labels = [m.array.indexes[dim] for m in (first, second) if dim in m.array.indexes]
@@ -273,18 +275,3 @@ def shared_coords(meshes: Sequence[Meshes]) -> dict[Hashable, xr.Variable]:
         if name == "redshift" or not is_compared or first.equals(second):
             coords[name] = second if second.ndim > first.ndim else first
     return coords
-
-
-def with_origin(
-    result: Labelled, function: str, meshes: Sequence[Meshes], options: Mapping[str, Any]
-) -> Labelled:
-    """Return a function's result with its provenance, and the attributes of its meshes' boxes."""
-    arrays, attrs = [each.array for each in meshes], {}
-    for key in _ORIGIN_ATTRS:
-        if stated := list(dict.fromkeys(a.attrs[key] for a in arrays if key in a.attrs)):
-            attrs[key] = stated[0] if len(stated) == 1 else " / ".join(map(str, stated))
-    if recipes := [f"{a.attrs['recipe']}.{a.name}" for a in arrays if "recipe" in a.attrs]:
-        attrs["recipe"] = f"{function}({', '.join(recipes)})"
-    if isinstance(result, xr.Dataset):
-        result = result.assign({name: each.assign_attrs(attrs) for name, each in result.items()})
-    return derived_from(result.assign_attrs(attrs), function, arrays, options)

@@ -11,6 +11,7 @@ from camels_lake import limits
 from camels_lake.errors import UsageError, listing
 from camels_lake.kernels.mesh_batches import on_host
 from camels_lake.kernels.spectra.windows import ORDERS
+from camels_lake.schema.suites import nominal_box_size
 from camels_lake.stats.clustering.mesh_arrays import COMOVING, Meshes, checked_size
 
 _ROUNDING = 1e-5  # relative; it allows for lengths that were saved as float32
@@ -77,7 +78,9 @@ def _stated_geometry(meshes: Meshes, periodic: bool | None) -> Geometry:
     """Return what the coordinates and attributes of some meshes say about them."""
     array, side = meshes.array, meshes.sides[0]
     attrs, is_ours = array.attrs, "kernel" in array.attrs
-    if "volume" in array.coords and "volumes" not in attrs and len(np.unique(array.volume)) > 1:
+    volumes = np.ravel(array.coords.get("volume", [])).astype(str)
+    box_sizes = set(filter(math.isfinite, map(nominal_box_size, volumes)))
+    if attrs.get("periodic") and len(box_sizes) > 1:  # as after xr.concat
         raise UsageError(
             f"{meshes.subject} joins several volumes, but has the size of only one. Take the "
             "spectrum of each by itself, and join those with cl.ensemble.rebin."
@@ -118,7 +121,7 @@ def _pixel_size(meshes: Meshes) -> float:
 
 
 def _why_not_periodic(meshes: Meshes, size: float | None) -> str | None:
-    """Return why a lake's meshes, of this size, cannot be taken to be periodic; None if they can."""
+    """Return why a lake's meshes of this size cannot be taken as periodic, or None if they can."""
     attrs, side = meshes.array.attrs, meshes.sides[0]
     if "line_of_sight" in attrs:
         return "holds stamps, which are not periodic"
@@ -140,12 +143,15 @@ def _why_not_periodic(meshes: Meshes, size: float | None) -> str | None:
     return None
 
 
-def warn_of_edges(subject: str, values: Any, ndim: int) -> None:
+def warn_of_edges(subject: str, values: Any, ndim: int, warned: dict[Any, Any]) -> None:
     """Warn if the opposite edges of some meshes without labels plainly do not match.
 
     In a periodic mesh, the step from the last row to the first is like that between any two rows.
     So this counts, between each two rows of a few planes, the steps that are more than twice those
     on either side, and compares the count across the edge with the greatest of the others.
+
+    `warned` records the warnings of one call of a statistic. Python's own record would let only a
+    session's first call warn.
     """
     leading, side = values.shape[:-ndim], values.shape[-1]
     count, stride = math.prod(leading), -(-(side**2) // _SAMPLED_PIXELS)
@@ -162,9 +168,11 @@ def warn_of_edges(subject: str, values: Any, ndim: int) -> None:
                 own += (steps > 2 * beside).sum(axis=1)
     usual = jumps[:, 1:].max(axis=1)
     if (jumps[:, 0] > usual + 4 * np.sqrt(usual + 4)).any():
-        warnings.warn(
+        warnings.warn_explicit(
             f"{subject} does not look periodic: its opposite edges do not match, which adds false "
             f"power. {_EDGE_ADVICE}",
             RuntimeWarning,
-            stacklevel=1,
+            __file__,
+            lineno=0,
+            registry=warned,
         )

@@ -13,13 +13,13 @@ from camels_lake.errors import UsageError, check_flags, check_units, refusing_un
 from camels_lake.kernels.reductions.histograms import make_bin_lookup
 from camels_lake.kernels.reductions.pixel_values import shares_in_bins, value_range
 from camels_lake.limits import BINS
+from camels_lake.results import derived_from
 from camels_lake.stats.bins import Bins, are_edges, bin_edges, bin_labels
 from camels_lake.stats.clustering.mesh_arrays import (
     Field,
     Meshes,
     for_each_mesh,
     open_meshes,
-    with_origin,
 )
 
 _MIN_LOG_RATIO = 30  # of the limits, above which a number of bins is logarithmic by default
@@ -68,7 +68,7 @@ def mesh_pdf(
     [meshes] = open_meshes("mesh_pdf", {"field": field}, ndim)
     pdf = measure_pdf(meshes, pdf_edges([meshes], bins, limits, log), per_dex, meshes)
     options = {"bins": bins, "ndim": ndim, "limits": limits, "log": log, "per_dex": per_dex}
-    return with_origin(pdf, "mesh_pdf", [meshes], options)
+    return derived_from(pdf, "mesh_pdf", [meshes.array], options)
 
 
 def pdf_edges(meshes: Sequence[Meshes], bins: Bins, limits: Any, log: bool | None) -> np.ndarray:

@@ -17,13 +17,13 @@ from camels_lake.errors import (
 )
 from camels_lake.kernels.spectra.meshes import MeshEstimator
 from camels_lake.kernels.spectra.windows import ORDERS
+from camels_lake.results import derived_from
 from camels_lake.stats.clustering.mesh_arrays import (
     COMOVING,
     Field,
     Meshes,
     for_each_mesh,
     open_meshes,
-    with_origin,
 )
 from camels_lake.stats.clustering.mesh_geometry import resolve_geometry, warn_of_edges
 from camels_lake.stats.clustering.power_spectrum import spectrum_labels
@@ -92,7 +92,9 @@ def mesh_spectrum(
     meshes = open_meshes("mesh_spectrum", fields, ndim)
     options: Any = {"size": size, "contrast": contrast, "periodic": periodic, "window": window}
     [power] = MeshSpectra(meshes, **options).measure([(0, len(meshes) - 1)])
-    return with_origin(power, "mesh_spectrum", meshes, options | {"ndim": ndim})
+    return derived_from(
+        power, "mesh_spectrum", [each.array for each in meshes], options | {"ndim": ndim}
+    )
 
 
 class MeshSpectra:
@@ -140,7 +142,7 @@ class MeshSpectra:
         if self._units != COMOVING:  # as for stamps whose width is a multiple of R200c
             for name in ("k", "k_low", "k_high"):
                 coords[name][2]["units"] = f"1/({self._units})"
-        measure = partial(_spectra_of_meshes, estimator, self._size**ndim, doubts)
+        measure = partial(_spectra_of_meshes, estimator, self._size**ndim, doubts, {})
         sizes = {_PAIR: len(pairs), "k": len(coords["k"][1])}
         spectra = for_each_mesh(measure, meshes, sizes).assign_coords(coords).rename("power")
         return [
@@ -175,7 +177,11 @@ def _for_each_field(option: str, value: Any, count: int) -> list[Any]:
 
 
 def _spectra_of_meshes(
-    estimator: MeshEstimator, volume: float, doubts: list[str | None], *fields: Any
+    estimator: MeshEstimator,
+    volume: float,
+    doubts: list[str | None],
+    warned: dict[Any, Any],
+    *fields: Any,
 ) -> np.ndarray:
     """Return the spectra of arrays of meshes of this area or volume, over (..., pair, k).
 
@@ -183,7 +189,7 @@ def _spectra_of_meshes(
     """
     for subject, values in zip(doubts, fields, strict=True):
         if subject:
-            warn_of_edges(subject, values, estimator.ndim)
+            warn_of_edges(subject, values, estimator.ndim, warned)
     power = estimator.measure(*fields)
     power *= volume
     return power

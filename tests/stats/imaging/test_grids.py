@@ -160,7 +160,7 @@ def test_the_smoothing_of_a_sphere_grid_stays_in_its_spectrum(lake):
 
 def test_a_spectrum_needs_one_whole_periodic_grid(lake):
     grids, region = lake.grids("Mtot", 8), lake.grids("Mtot", 8, center=[1, 2, 3], width=5)
-    for wrong in (grids, grids.Mtot[:4], region.Mtot, np.ones((8, 8, 8)), lake.maps("Mtot").Mtot):
+    for wrong in (grids, grids.Mtot[:4], region.Mtot, np.ones((8, 8, 8))):
         with pytest.raises(cl.UsageError, match="mesh_spectrum"):
             cl.stats.mesh_spectrum(wrong)
 
