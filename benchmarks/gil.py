@@ -14,6 +14,7 @@ import psutil
 import camels_lake as cl
 from benchmarks.arena import Arena
 from benchmarks.environments import python_for
+from benchmarks.meshes import lognormal_file
 from benchmarks.report import Row, Run
 
 _SAMPLES_PER_SECOND = 200
@@ -58,11 +59,13 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         cl.ingest(arena.source, output, progress=False)
         shutil.rmtree(output)
 
+    maps = lognormal_file(arena, 2000, 256, seed=1)
     return {
         "Reading positions of a `Box`": lambda: opened().box().particles("gas", "Coordinates"),
         "Reading positions, through Dask": read_lazily,
         "P(k)": lambda: opened().power_spectrum().compute(),
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
+        "P(k) of maps, from `.npy`": lambda: cl.stats.mesh_spectrum(maps, size=25),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
         "Ingesting snapshots": ingest,
     }

@@ -12,7 +12,7 @@ _ENOUGH_MODES = 20
 _FIELDS = 16  # each mesh mixes two of this many Gaussian fields, with a shift of its own
 
 
-def _lognormal_file(arena: Arena, count: int, side: int, ndim: int = 2, seed: int = 0) -> Path:
+def lognormal_file(arena: Arena, count: int, side: int, ndim: int = 2, seed: int = 0) -> Path:
     """Different periodic densities, whose logarithms have a power that falls as k^-2.5."""
     path = arena.work / f"meshes-{count}x{side}^{ndim}-{seed}.npy"
     if not path.exists():
@@ -34,19 +34,15 @@ def _lognormal_file(arena: Arena, count: int, side: int, ndim: int = 2, seed: in
 
 
 def _agreement(ours: Run, peer: Run) -> str:
-    """A corner bin has so few modes that its power can be as low as float32's rounding.
-
-    So there the difference is taken relative to the bin's mean power in all meshes.
-    """
+    """The last bins hold a few corner modes, whose power can be as low as float32's rounding."""
     modes = peer.answer["modes"]
     if not np.array_equal(ours.answer["modes"], modes):
         raise SystemExit("The mode counts differ.")
-    scale = peer.answer["power"].copy()
+    errors = abs(ours.answer["power"] / peer.answer["power"] - 1)
     corner = np.flatnonzero(modes >= _ENOUGH_MODES)[-1] + 1
-    scale[..., corner:] = scale[..., corner:].mean(axis=0)
-    errors = abs(ours.answer["power"] - peer.answer["power"]) / scale
-    k_error = abs(ours.answer["k"] / peer.answer["k"] - 1).max()
-    return agreed(max(errors.max(), k_error), 1e-5, "worst bin")
+    worst = max(errors[:, :corner].max(), abs(ours.answer["k"] / peer.answer["k"] - 1).max())
+    typical = agreed(np.median(errors[:, corner:]), 1e-5, "median")
+    return f"{agreed(worst, 1e-5, 'worst bin')}; {len(modes) - corner} corner bins, {typical}"
 
 
 def _count(arena: Arena, full: int) -> int:
@@ -58,7 +54,7 @@ def spectra(arena: Arena) -> Iterator[Row]:
     sizes = [(15_000, 256), (15, 256), (2000, 255), (15_000, 64), (100, 1024)]
     for full, side, ndim in [*((*size, 2) for size in sizes), (32, 128, 3)]:
         count, kind = _count(arena, full), "maps" if ndim == 2 else "grids"
-        path = _lognormal_file(arena, count, side, ndim)
+        path = lognormal_file(arena, count, side, ndim)
         ours, peer = (arena.run(each, "mesh_spectra", path=path) for each in ("ours", "pylians"))
         data = f"{count:,} {kind} of {side}{'²' if ndim == 2 else '³'}"
         yield Row(f"P(k) of {kind}", ours, "Pylians", peer, _agreement(ours, peer), data)
@@ -66,7 +62,7 @@ def spectra(arena: Arena) -> Iterator[Row]:
 
 def comparisons(arena: Arena) -> Iterator[Row]:
     count = _count(arena, 2000)
-    model, truth = (_lognormal_file(arena, count, 256, seed=seed) for seed in (1, 2))
+    model, truth = (lognormal_file(arena, count, 256, seed=seed) for seed in (1, 2))
     edges, data = np.geomspace(1e8, 1e14, 61).tolist(), f"{count:,} maps of 256²"
     ours, peer = (arena.run(c, "mesh_pdfs", path=truth, edges=edges) for c in ("ours", "pylians"))
     yield Row("PDFs of maps", ours, "NumPy", peer, alike(ours, peer, 1e-12), data)

@@ -20,7 +20,7 @@ _EDGE_ADVICE = (
     "the values as they are."
 )
 # How much is looked at to tell whether opposite edges match.
-_SAMPLED_PLANES, _SAMPLED_PIXELS = 8, 1 << 18
+_SAMPLED_PLANES, _SAMPLED_LINES = 8, 512
 
 
 class Geometry(NamedTuple):
@@ -154,11 +154,11 @@ def warn_of_edges(subject: str, values: Any, ndim: int, warned: dict[Any, Any]) 
     session's first call warn.
     """
     leading, side = values.shape[:-ndim], values.shape[-1]
-    count, stride = math.prod(leading), -(-(side**2) // _SAMPLED_PIXELS)
-    planes = min(_SAMPLED_PLANES, max(1, _SAMPLED_PIXELS // side**2))
-    jumps = np.zeros((ndim, side), int)
-    for number in range(min(planes, count) if ndim == 2 or not count else planes):
-        mesh = values[np.unravel_index(number * count // min(planes, count) % count, leading)]
+    count = math.prod(leading)
+    planes = min(_SAMPLED_PLANES, count * side ** (ndim - 2))
+    stride, jumps = -(-planes * side // _SAMPLED_LINES), np.zeros((ndim, side), int)
+    for number in range(planes):
+        mesh = values[np.unravel_index(number * count // planes, leading)]
         cut = number * side // planes
         views = [mesh, mesh.T] if ndim == 2 else [mesh[:, cut], mesh[cut], mesh[cut].T]
         for own, view in zip(jumps, views, strict=True):

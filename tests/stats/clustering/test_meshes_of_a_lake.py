@@ -149,13 +149,13 @@ def test_a_list_of_suites_with_gaps(two_suites_path):
 
 
 def test_each_volume_has_its_own_size(release_root, lake_root):
-    sizes = {"L25n20": 25, "L50n20": 50}
+    sizes = {"L25n256": 25, "L50n512": 50}
     for volume, size in sizes.items():
         particles = random_particles(dm=300)
         folder = run_folder(release_root, volume=volume)
-        write_snapshot(folder, particles, header={"BoxSize": 1000.0 * size})
+        write_snapshot(folder, particles, number=60, a=0.49, header={"BoxSize": 1000.0 * size})
     cl.ingest(release_root, lake_root, progress=False)
-    lake = cl.open_lake(lake_root, volume=list(sizes), cache=False).sel(snapshot=61)
+    lake = cl.open_lake(lake_root, volume=list(sizes), cache=False).sel(snapshot=60)
     maps = [part.maps("Mtot", 16, 1, kernel="cic").Mtot for part in lake.split()]
     power = [mesh_spectrum(each) for each in maps]
     assert_allclose([each.k_low[0] for each in power], 2 * np.pi / np.array([25, 50]))
