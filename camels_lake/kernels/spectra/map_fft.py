@@ -1,14 +1,13 @@
-"""Fourier transforms of many square maps in single precision.
+"""A fast Fourier transform of square maps whose side is a power of two, as nearly all are.
 
-NumPy's transform works on 4 lines at a time, and takes most of the time of a map's spectrum. So
-maps whose side is a power of two, as nearly all are, get a radix-4 transform of 16 lines at a time.
+NumPy's transform works on 4 lines at a time, and takes most of the time of a map's spectrum. This
+one has radix 4, works on 16 lines at a time, and can be called from a kernel.
 """
 
-from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
-from camels_lake.kernels.blocks import ReusedBuffers
 from camels_lake.kernels.intrinsics.simd import (
     LANES,
     Vector,
@@ -21,82 +20,68 @@ from camels_lake.kernels.intrinsics.simd import (
     store_at,
     store_pairs,
 )
-from camels_lake.kernels.spectra.spectrum import FFT_NORM, fft_factor
 from camels_lake.runtime.compiling import inline, kernel
 
 
-def transform_maps(maps: np.ndarray, buffers: ReusedBuffers) -> tuple[np.ndarray, float]:
-    """Return the modes of contiguous float32 `maps`, and the factor by which they are scaled.
+class MapTransform(NamedTuple):
+    """The tables and the working arrays with which one thread transforms maps of one size."""
 
-    The modes lie in `buffers`, over (map, side, side // 2 + 1). They are those of
-    `numpy.fft.rfft2`, of each map or of its transpose, depending only on the side.
-    """
-    count, side = maps.shape[:2]
-    modes = buffers.empty((count, side, side // 2 + 1), np.complex64)
-    if side < 2 * LANES or side.bit_count() > 1:
-        np.fft.rfft(maps, norm=FFT_NORM, out=modes)
-        np.fft.fft(modes, axis=1, norm=FFT_NORM, out=modes)
-        return modes, fft_factor(side) ** 2
-    # Rows of a length that is a power of two would all compete for the same sets of the cache.
-    half = buffers.empty((2, side // 2 + LANES, side + LANES), np.float32)
-    lines = aligned_empty((side, 2, LANES), np.float32)
-    _transform_maps(maps, *_tables(side), lines, half, modes.view(np.float32))
-    return modes, 1.0
+    roots: np.ndarray  # exp(-2 pi i n / side), as pairs of float32
+    order: np.ndarray  # each n with its bits reversed
+    lines: np.ndarray  # over (point, real or imaginary, line)
+    half: np.ndarray  # a map transformed along one axis, over (real or imaginary, mode, column)
 
 
-@lru_cache(maxsize=16)
-def _tables(side: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return exp(-2 pi i n / side) as pairs of float32, and each n with its bits reversed."""
-    roots = np.exp(-2j * np.pi * np.arange(side) / side).astype(np.complex64)
-    bits = side.bit_length() - 1
-    return roots.view(np.float32), np.arange(side).reshape((2,) * bits).T.ravel()
+def can_transform(side: int) -> bool:
+    """Return whether `transform_map` takes maps of this many pixels a side."""
+    return side >= 2 * LANES and side.bit_count() == 1
+
+
+def make_transform(side: int) -> MapTransform:
+    """Return what `transform_map` needs for maps of this many pixels a side."""
+    return MapTransform(
+        np.exp(-2j * np.pi * np.arange(side) / side).astype(np.complex64).view(np.float32),
+        np.arange(side).reshape((2,) * (side.bit_length() - 1)).T.ravel(),
+        aligned_empty((side, 2, LANES), np.float32),
+        # Rows whose length is a power of two would all compete for the same sets of the cache.
+        aligned_empty((2, side // 2 + LANES, side + LANES), np.float32),
+    )
 
 
 @kernel
-def _transform_maps(
-    maps: np.ndarray,
-    roots: np.ndarray,
-    order: np.ndarray,
-    lines: np.ndarray,
-    half: np.ndarray,
-    modes: np.ndarray,
-) -> None:
-    """Write the transform of each map's transpose to the output `modes`, as pairs of float32.
-
-    `roots` and `order` come from `_tables`. `lines` and `half` are overwritten.
-    """
-    side, length = maps.shape[1], half.shape[2]
-    nyquist, imaginary, width = side // 2, half[0].size, modes.shape[2]
+def transform_map(pixels: np.ndarray, transform: MapTransform, out: np.ndarray) -> None:
+    """Write `numpy.fft.rfft2(pixels.T)` to `out`, as pairs. Both are contiguous and float32."""
+    roots, order, lines, half = transform
+    side, length = len(pixels), half.shape[2]
+    nyquist, imaginary, width = side // 2, half[0].size, out.shape[1]
     starts = np.arange(LANES) * length
     half[:, nyquist:] = 0
-    for number in range(len(maps)):
-        pixels, out = maps[number], modes[number]
-        for column in range(0, side, 2 * LANES):
-            # Two real columns are transformed as one complex line, and parted by their symmetry.
-            for n in range(side):
-                start = n * side + column
-                _set(lines, n, load_at(pixels, start), load_at(pixels, start + LANES))
-            _transform_lines(lines, roots)
-            for n in range(nyquist + 1):
-                (a, b), (c, d) = _get(lines, order[n]), _get(lines, order[-n & (side - 1)])
-                start = n * length + column
-                store_at(half, start, (a + c) * 0.5)
-                store_at(half, start + imaginary, (b - d) * 0.5)
-                store_at(half, start + LANES, (b + d) * 0.5)
-                store_at(half, start + LANES + imaginary, (c - a) * 0.5)
-        for row in range(0, nyquist + 1, LANES):
-            for first in range(0, side, 8):
-                real = load_columns(half, starts, row * length + first)
-                imag = load_columns(half, starts, row * length + first + imaginary)
-                for n in range(8):
-                    _set(lines, first + n, real[n], imag[n])
-            _transform_lines(lines, roots)
-            for n in range(side):
-                a, b = _get(lines, order[n])
-                if row < nyquist:
-                    store_pairs(out, n * width + 2 * row, a, b)
-                else:  # The other lanes are padding.
-                    out[n, side], out[n, side + 1] = lane(a, 0), lane(b, 0)
+    for column in range(0, side, 2 * LANES):
+        # Two real columns are transformed as one complex line, and parted by their symmetry.
+        for n in range(side):
+            start = n * side + column
+            _set(lines, n, load_at(pixels, start), load_at(pixels, start + LANES))
+        _transform_lines(lines, roots)
+        for n in range(nyquist + 1):
+            (a, b), (c, d) = _get(lines, order[n]), _get(lines, order[-n & (side - 1)])
+            start = n * length + column
+            store_at(half, start, (a + c) * 0.5)
+            store_at(half, start + imaginary, (b - d) * 0.5)
+            store_at(half, start + LANES, (b + d) * 0.5)
+            store_at(half, start + LANES + imaginary, (c - a) * 0.5)
+    for row in range(0, nyquist + 1, LANES):
+        for first in range(0, side, 8):
+            real = load_columns(half, starts, row * length + first)
+            imag = load_columns(half, starts, row * length + first + imaginary)
+            for n in range(8):
+                _set(lines, first + n, real[n], imag[n])
+        _transform_lines(lines, roots)
+        for n in range(side):
+            a, b = _get(lines, order[n])
+            if row < nyquist:
+                store_pairs(out, n * width + 2 * row, a, b)
+            else:  # The other lanes are padding.
+                out[n, side], out[n, side + 1] = lane(a, 0), lane(b, 0)
 
 
 @kernel

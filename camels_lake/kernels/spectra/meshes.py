@@ -1,23 +1,27 @@
 """The auto and cross spectra of ready-made maps and grids, many at a time."""
 
+import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from camels_lake.errors import UsageError
-from camels_lake.kernels.blocks import ReusedBuffers
+from camels_lake.kernels.intrinsics.simd import aligned_empty
 from camels_lake.kernels.mesh_batches import Index, batch_length, batches, for_any_thread, on_host
-from camels_lake.kernels.spectra.map_fft import transform_maps
+from camels_lake.kernels.spectra.map_fft import can_transform, make_transform, transform_map
 from camels_lake.kernels.spectra.modes import bin_count, mode_bins
 from camels_lake.kernels.spectra.spectrum import (
+    FFT_NORM,
     FieldPair,
     SpectrumEstimator,
     add_power,
     binned_power,
     choose_layout,
+    fft_factor,
 )
 from camels_lake.kernels.spectra.windows import power_correction
 from camels_lake.runtime.compiling import kernel, vector_kernel
@@ -26,6 +30,16 @@ from camels_lake.runtime.threads import cores, thread_for_each
 
 _LARGEST_GRID_OF_ONE_THREAD = 128  # voxels a side; a larger grid has enough work for all threads
 _SAFE_MAGNITUDE = 1e25  # within this factor of 1, a grid's transform fits in float32
+# The most that one thread takes at a time, and all threads together, in units of `batch_length`.
+_MAX_FUSED_BATCHES, _BATCHES_AT_ONCE = 8, 128
+
+
+class _MapBuffers(NamedTuple):
+    """The arrays in which one thread works on maps."""
+
+    centred: np.ndarray  # over (map, row, column)
+    modes: np.ndarray  # over (field, map, row, column), as pairs of float32
+    transform: Any  # a `MapTransform`, or None if NumPy transforms the maps
 
 
 @dataclass(frozen=True)
@@ -96,31 +110,37 @@ class MeshEstimator:
         self, fields: Sequence[Any], sums: np.ndarray, levels: np.ndarray
     ) -> None:
         """Fill the outputs `sums[..., pair, bin]`, and `levels[..., field, :]` for `_factors`."""
-        side, length = self.mesh, batch_length(len(fields) * self.mesh**2)
+        side, count, is_fused = self.mesh, math.prod(sums.shape[:-2]), can_transform(self.mesh)
+        length = batch_length(len(fields) * side**2)
+        if is_fused:  # whose buffers hold one map, so long batches cost little and spare the GIL
+            longer = min(_MAX_FUSED_BATCHES, _BATCHES_AT_ONCE // cores())
+            length = max(1, min(length * max(1, longer), -(-count // cores())))
+        buffered = 1 if is_fused else length
 
-        def measure_batch(index: Index, buffers: ReusedBuffers) -> None:
+        def make_buffers() -> _MapBuffers:
+            """Return one thread's buffers."""
+            modes = aligned_empty((len(fields), buffered, side, 2 * (side // 2 + 1)), np.float32)
+            centred = aligned_empty((buffered, side, side), np.float32)
+            return _MapBuffers(centred, modes, make_transform(side) if is_fused else None)
+
+        def measure_batch(index: Index, buffers: _MapBuffers) -> None:
             """Transform one batch of each field's maps, and bin their power."""
-            buffers.release()
-            own_levels, modes = levels[index].reshape(-1, len(fields), 3), []
-            centred = buffers.empty((len(own_levels), side, side), np.float32)
-            for number, field in enumerate(fields):
-                with on_host(field[index]) as maps:
-                    _centre_maps(
-                        maps.reshape(centred.shape), self.taper, centred, own_levels, number
-                    )
-                transformed, factor = transform_maps(centred, buffers)
-                own_levels[:, number, 2] /= factor
-                modes.append(transformed.view(np.float32))
+            own_levels = levels[index].reshape(-1, len(fields), 3)
             own_sums = sums[index].reshape(-1, *sums.shape[-2:])
-            for number, (a, b, correction) in enumerate(self.field_pairs):
-                _add_power_of_maps(modes[a], modes[b], correction, own_sums, number)
+            with ExitStack() as stack:
+                maps = [stack.enter_context(on_host(field[index])) for field in fields]
+                maps = [each.reshape(-1, side, side) for each in maps]
+                measure = _measure_maps if is_fused else _measure_maps_with_numpy
+                measure(maps[0], maps[-1], *tables, buffers, own_levels, own_sums)
 
+        corrections = np.array([pair.correction for pair in self.field_pairs])
+        tables = self.taper, np.array(self.pairs), corrections
         parts = batches(sums.shape[:-2], length)
-        # For each pixel: two copies as it is read, a centred one, and each field's transforms.
-        per_thread = length * side**2 * (20 + 10 * len(fields))
+        # For each pixel: up to two copies as it is read, a centred one, and its transforms.
+        per_thread = side**2 * (12 * length * len(fields) + buffered * (8 + 4 * len(fields)))
         threads = max(1, min(cores(), len(parts), memory.budget // per_thread))
         with memory.reserve(threads * per_thread, f"The spectrum of a map of {side} pixels a side"):
-            thread_for_each(measure_batch, parts, threads=threads, scratch=ReusedBuffers)
+            thread_for_each(measure_batch, parts, threads=threads, scratch=make_buffers)
 
     def _sum_power_of_grids(
         self, fields: Sequence[Any], sums: np.ndarray, levels: np.ndarray
@@ -223,12 +243,59 @@ def _centre_maps(
 
 @kernel
 def _add_power_of_maps(
-    first: np.ndarray, second: np.ndarray, correction: np.ndarray, sums: np.ndarray, pair: int
+    modes: np.ndarray, pairs: np.ndarray, corrections: np.ndarray, sums: np.ndarray
 ) -> None:
-    """Add each map's binned Re(first conj(second)) to the output `sums[map, pair]`.
+    """Add the binned power of each pair of `modes[field, map]` to the output `sums[map, pair]`.
 
     The modes of a map are binned as the plane k_y = 0 of a grid's are.
     """
+    for n in range(len(sums)):
+        for pair in range(len(pairs)):
+            first, second = modes[pairs[pair, 0], n : n + 1], modes[pairs[pair, 1], n : n + 1]
+            add_power(first, second, 0, 0, corrections[pair], sums[n, pair].reshape(1, 1, -1))
+
+
+@kernel
+def _measure_maps(
+    first: np.ndarray,
+    last: np.ndarray,
+    taper: np.ndarray,
+    pairs: np.ndarray,
+    corrections: np.ndarray,
+    buffers: _MapBuffers,
+    levels: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Fill the outputs `levels[map, field]` and `sums[map, pair]` for the maps of the fields.
+
+    One map at a time passes through all the steps, so that it stays in the CPU's cache.
+    """
+    centred, modes, transform = buffers
     for n in range(len(first)):
-        own = sums[n, pair].reshape(1, 1, -1)
-        add_power(first[n : n + 1], second[n : n + 1], 0, 0, correction, own)
+        _centre_maps(first[n : n + 1], taper, centred, levels[n : n + 1], 0)
+        transform_map(centred[0], transform, modes[0, 0])
+        if len(modes) > 1:
+            _centre_maps(last[n : n + 1], taper, centred, levels[n : n + 1], 1)
+            transform_map(centred[0], transform, modes[1, 0])
+        _add_power_of_maps(modes, pairs, corrections, sums[n : n + 1])
+
+
+def _measure_maps_with_numpy(
+    first: np.ndarray,
+    last: np.ndarray,
+    taper: np.ndarray,
+    pairs: np.ndarray,
+    corrections: np.ndarray,
+    buffers: _MapBuffers,
+    levels: np.ndarray,
+    sums: np.ndarray,
+) -> None:
+    """Do as `_measure_maps` does, for maps of any size: each step for all the maps at once."""
+    centred = buffers.centred[: len(first)]
+    for field, maps in enumerate([first, last][: len(buffers.modes)]):
+        _centre_maps(maps, taper, centred, levels, field)
+        modes = buffers.modes[field, : len(first)].view(np.complex64)
+        np.fft.rfft(centred, norm=FFT_NORM, out=modes)
+        np.fft.fft(modes, axis=1, norm=FFT_NORM, out=modes)
+    levels[..., 2] /= fft_factor(len(taper)) ** 2
+    _add_power_of_maps(buffers.modes, pairs, corrections, sums)
