@@ -15,6 +15,7 @@ import camels_lake as cl
 from benchmarks.arena import Arena
 from benchmarks.environments import python_for
 from benchmarks.meshes import lognormal_file
+from benchmarks.pairs import GALAXIES, RUNS, galaxy_catalogs
 from benchmarks.report import Row, Run
 
 _SAMPLES_PER_SECOND = 200
@@ -55,6 +56,12 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
     def read_lazily() -> object:
         return opened().particles("gas", "Coordinates").Coordinates.values
 
+    galaxies = galaxy_catalogs(arena, RUNS, 16_000, 4000, 25)[1]
+
+    def correlate() -> object:
+        runs = cl.open_lake(galaxies, cache=False)
+        return runs.apply(cl.stats.correlation_function, where=GALAXIES).compute()
+
     def ingest() -> None:
         cl.ingest(arena.source, output, progress=False)
         shutil.rmtree(output)
@@ -67,6 +74,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
         "P(k) of maps, from `.npy`": lambda: cl.stats.mesh_spectrum(maps, size=25),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
+        "ξ(r) of 1,024 runs": correlate,
         "Ingesting snapshots": ingest,
     }
 

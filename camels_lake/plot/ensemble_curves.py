@@ -18,7 +18,13 @@ from camels_lake.plot.labels import (
     wrap_before_units,
 )
 from camels_lake.plot.legends import NamedPart, named_parts
-from camels_lake.plot.scales import below_nyquist, has_negative, set_y_scale, suits_log_axis
+from camels_lake.plot.scales import (
+    below_nyquist,
+    has_negative,
+    set_y_scale,
+    space_log_ticks,
+    suits_log_axis,
+)
 from camels_lake.query.coordinates import suite_of_result
 from camels_lake.query.suite_parts import split_suites
 
@@ -305,3 +311,4 @@ def _choose_x_scale(ax: Axes, x_coords: list[xr.DataArray]) -> None:
             ax.set_xscale("linear")
     elif suits_log_axis(*(x.values for x in x_coords)) and min(x.min() for x in x_coords) > 0:
         ax.set_xscale("log")
+        space_log_ticks(ax)

@@ -15,13 +15,23 @@ from camels_lake.errors import UsageError, check_choice, refusing_unknown_option
 from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new
 from camels_lake.plot.labels import axis_label, is_combined, parameter_label
 from camels_lake.plot.legends import named_parts
-from camels_lake.plot.scales import below_nyquist, has_negative, set_y_scale, spans_decades
+from camels_lake.plot.scales import (
+    below_nyquist,
+    has_negative,
+    set_y_scale,
+    space_log_ticks,
+    spans_decades,
+)
 from camels_lake.query.coordinates import suite_of_result
 from camels_lake.query.suite_parts import split_suites
 from camels_lake.schema.parameters import canonical_name
 from camels_lake.schema.suites import known_parameters
 
 _MAX_TICKED_VALUES = 7  # with no more values than this, as in a 1P series, each gets its own tick
+_RATIO_LABELS = {
+    "power spectrum ratio": "ratio of power spectra",
+    "baryonic suppression": r"baryonic suppression, $P\,/\,P_\mathrm{N\text{-}body}$",
+}
 
 
 @fill_docstring
@@ -86,8 +96,7 @@ def spectra(
     is_positive_spectrum = long_name == "power spectrum" and not has_negative(ax, values)
     set_y_scale(ax, is_positive_spectrum or spans_decades(values), values)
     set_k_axis(ax, resolved.k)
-    is_ratio = long_name == "power spectrum ratio"
-    ax.set_ylabel(label or ("ratio of power spectra" if is_ratio else axis_label(resolved)))
+    ax.set_ylabel(label or _RATIO_LABELS.get(str(long_name)) or axis_label(resolved))
     return ax
 
 
@@ -96,6 +105,7 @@ def set_k_axis(ax: Axes, k: xr.DataArray) -> None:
     ax.set(xscale="log", xlabel=axis_label(k, "$k$"))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(1, 0.4)))
+    space_log_ticks(ax)
 
 
 def _checked_hue(parts: list[xr.DataArray], hue: str | None) -> str | None:

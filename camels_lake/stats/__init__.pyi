@@ -1,3 +1,4 @@
+from .baryonic_suppression import suppression as suppression
 from .catalogs.concentration_mass import concentration_mass as concentration_mass
 from .catalogs.galaxy_overdensity import galaxy_overdensity as galaxy_overdensity
 from .catalogs.mass_functions import halo_mass_function as halo_mass_function
@@ -13,6 +14,11 @@ from .catalogs.relations import relation as relation
 from .catalogs.relations import star_formation_rate as star_formation_rate
 from .catalogs.relations import stellar_to_halo_ratio as stellar_to_halo_ratio
 from .clustering.compare_meshes import compare_meshes as compare_meshes
+from .clustering.correlation_function import correlation_function as correlation_function
+from .clustering.correlation_function import pair_counts as pair_counts
+from .clustering.correlation_function import (
+    projected_correlation_function as projected_correlation_function,
+)
 from .clustering.mesh_pdf import mesh_pdf as mesh_pdf
 from .clustering.mesh_spectrum import mesh_spectrum as mesh_spectrum
 from .clustering.power_spectrum import power_spectrum as power_spectrum

@@ -46,6 +46,7 @@ OPTIONS = {
 }
 OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram"}
 OF_OTHER_INPUTS = {*OF_MESHES, "published_grids", "published_maps", "published_spectrum"}
+OF_OTHER_INPUTS |= {"suppression"}  # which an N-body run does not have
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ from camels_lake.results.provenance.options import HIDDEN, is_secret, public_tex
 from camels_lake.results.result import Result
 from camels_lake.runtime.devices import Device, resolve_device
 from camels_lake.runtime.memory import memory
+from camels_lake.runtime.threads import cores
 from camels_lake.schema.photometry import with_photometry
 from camels_lake.schema.products import SNAPSHOT, STORED_PRODUCTS
 from camels_lake.store.tables.table_stack import map_over_like_boxes
@@ -36,6 +37,7 @@ ResultPart = str | None
 
 # The memory assumed for a statistic that declares none: enough for positions and a field or two.
 _BYTES_PER_PARTICLE = 32
+_BYTES_PER_BATCH = 512 << 20  # the most that several boxes of one `compute_many` may declare
 
 
 class SelectionContext(NamedTuple):
@@ -47,6 +49,23 @@ class SelectionContext(NamedTuple):
     # The suite and volume of the boxes, and of all those of the query, which may have several.
     source: tuple[str, str] | None = None
     sources: tuple[tuple[str, str], ...] = ()
+
+
+class Term(NamedTuple):
+    """One of the statistics whose results another statistic combines, with its options."""
+
+    statistic: "Statistic"
+    options: dict[str, Any]
+    of_twin: bool  # whether it is computed for the box's N-body twin
+
+
+def check_has_twin(statistic: str, name: str, is_nbody: bool) -> None:
+    """Raise `UsageError` if a comparison with N-body twins is asked of runs that are N-body."""
+    if is_nbody:
+        raise UsageError(
+            f"{statistic} compares hydrodynamic runs with their N-body twins, but {name} is itself "
+            "N-body. Select the hydrodynamic runs."
+        )
 
 
 def checked_needs(needs: str | Iterable[str]) -> tuple[str, ...]:
@@ -137,6 +156,25 @@ class Statistic:
         is_class = isinstance(self.definition, type)
         return is_class and self.definition.__module__.startswith("camels_lake.stats.")
 
+    @property
+    def has_terms(self) -> bool:
+        """Whether this is a built-in that only combines the results of other statistics.
+
+        Its dataclass has the methods `terms` and `combine`. Sweeps and jobs compute and cache the
+        terms in its place, so they share them with any other query.
+        """
+        return self.is_built_in and hasattr(self.definition, "terms")
+
+    def terms(self, options: dict[str, Any], *, allow_absent: bool = False) -> list[Term]:
+        """Return the statistics that this one combines, with any version that a query gave it.
+
+        With `allow_absent`, a term that reads a published file gives NaN if that is missing.
+        """
+        terms = self.definition(**self.complete_options(**options)).terms(allow_absent)
+        if self.version is None:
+            return list(terms)
+        return [t._replace(statistic=t.statistic.with_version(self.version)) for t in terms]
+
     def cache_identity(self) -> object:
         """Return what identifies this statistic in the cache key of a function that calls it."""
         code = () if self.is_built_in else (self.definition, dict(self.hooks))
@@ -206,6 +244,17 @@ def _signature_of(definition: Definition) -> inspect.Signature:
 
 
 _signature_of_built_in = functools.cache(_signature_of)  # not for a user's, which may change
+
+
+def _batches(sizes: list[int], most: int) -> list[slice]:
+    """Return consecutive slices of `sizes`, each with a sum of at most `most` or a single item."""
+    batches, start, total = [], 0, 0
+    for index, size in enumerate(sizes):
+        if index > start and total + size > most:
+            batches.append(slice(start, index))
+            start, total = index, 0
+        total += size
+    return [*batches, slice(start, len(sizes))]
 
 
 class BoundStatistic:
@@ -364,13 +413,25 @@ class BoundStatistic:
                 return self.statistic.definition(box, **self.options)
             return self._instance.compute(box)
 
+    def combine(self, results: list[Any]) -> Any:
+        """Return the statistic's result, given those of its terms."""
+        combine = self._hook("combine")
+        assert combine is not None
+        return combine(*results)
+
     def compute_many(self, boxes: list[Box]) -> list[Any]:
-        """Return what `compute` would for each box, in one call for each group of similar boxes."""
-        compute_group = self._hook("compute_many")
+        """Return what `compute` would for each box, in one call for each group of similar boxes.
+
+        The boxes of a call wait for the sum of their declared memory, which is kept moderate.
+        """
+        compute_group, declared = self._hook("compute_many"), self._hook("memory")
         assert compute_group is not None
-        groups = map_over_like_boxes(
-            lambda group: compute_group(boxes[group]), slice(0, len(boxes))
-        )
+        sizes = [declared(box) if declared else 0 for box in boxes]
+        groups = []
+        for batch in _batches(sizes, min(_BYTES_PER_BATCH, memory.budget // cores())):
+            purpose = f"{self.statistic.id} of {boxes[batch.start].label}"
+            with memory.reserve(sum(sizes[batch]), purpose):
+                groups += map_over_like_boxes(lambda group: compute_group(boxes[group]), batch)
         return [result for group in groups for result in group]
 
     def compute_labelled(self, box: Box) -> Any:

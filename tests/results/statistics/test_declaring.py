@@ -31,6 +31,7 @@ DIGESTS = {
     "compton_y": "e904fea6",
     "concentration_mass": "33667542",
     "contamination": "f1348cd5",
+    "correlation_function": "e8171464",
     "galaxy_overdensity": "08d68f79",
     "galaxy_size": "e333842f",
     "gas_metallicity": "d3212ce4",
@@ -42,9 +43,11 @@ DIGESTS = {
     "mass_function": "950ffbf3",
     "mass_growth": "86fb9ffe",
     "match_halos": "b76b09e9",
+    "pair_counts": "b21f8fc3",
     "phase_diagram": "76476077",
     "power_spectrum": "b99a3a54",
     "profiles": "42edd138",
+    "projected_correlation_function": "3aadb53b",
     "relation": "c4f1d9b2",
     "stamps": "f456a284",
     "star_formation_rate": "232684cc",
@@ -95,7 +98,7 @@ def test_an_added_option_is_left_out_of_the_key_at_its_earlier_value(monkeypatch
     )
 
 
-@pytest.mark.parametrize("name", ["power_spectrum", "maps", "grids"])
+@pytest.mark.parametrize("name", ["power_spectrum", "suppression", "maps", "grids"])
 def test_a_method_of_the_lake_shows_every_option_and_passes_it_on(lake, name, monkeypatch):
     own = dict(list(inspect.signature(getattr(cl.stats, name)).parameters.items())[1:])
     shown = inspect.signature(getattr(lake, name)).parameters

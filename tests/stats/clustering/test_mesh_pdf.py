@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import camels_lake as cl
 from camels_lake.kernels import mesh_batches
+from camels_lake.stats.by_name import built_in_statistic
 from tests.helpers.handmade_meshes import gaussian, lognormal
 
 MAPS = lognormal(16, count=6)
@@ -45,6 +46,11 @@ def test_a_number_of_bins_spans_the_values(meshes, scale):
     pdf = cl.stats.mesh_pdf(meshes, bins=9)
     assert pdf.value.scale == scale
     assert_allclose((pdf * (pdf.value_high - pdf.value_low)).sum("value"), 1)
+
+
+def test_a_job_or_command_that_names_it_is_told_what_to_do():
+    with pytest.raises(cl.UsageError, match="takes maps or grids"):
+        built_in_statistic("mesh_pdf")
 
 
 def test_limits_and_density_per_dex():
