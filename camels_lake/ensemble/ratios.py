@@ -11,7 +11,7 @@ from camels_lake.errors import UsageError, listing
 from camels_lake.query.coordinates import GRID_DIMS
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.suite_parts import suite_and_volume
-from camels_lake.results.provenance.attributes import records_provenance
+from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.schema.products import ROW
 
 _BIN_TOLERANCE = 1e-9  # relative

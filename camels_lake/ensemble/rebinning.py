@@ -13,7 +13,7 @@ from camels_lake.query.coordinates import label_variable
 from camels_lake.query.joining.arrays import join_results
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.suite_parts import split_suites
-from camels_lake.results.provenance.attributes import records_provenance
+from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.stats.bins import Bins, are_edges, bin_edges
 
 _SPECTRUM_COORDS = {"k", "k_low", "k_high", "modes", "beyond_nyquist"}

@@ -24,7 +24,7 @@ from camels_lake.errors import (
 )
 from camels_lake.query.coordinates import label_variable, suite_of_result
 from camels_lake.query.suite_parts import run_numbers, split_suites
-from camels_lake.results.provenance.attributes import records_provenance
+from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.schema.parameters import Parameter
 from camels_lake.schema.suites import RELEASE, known_parameters
 from camels_lake.schema.variations import ParameterSeries, one_parameter_series

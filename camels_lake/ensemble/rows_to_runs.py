@@ -14,7 +14,7 @@ from camels_lake.query.joining.arrays import join_results
 from camels_lake.query.lake import Lake
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.table_boxes import RECORD, TableRecord, read_record, record_of_lake
-from camels_lake.results.provenance.attributes import records_provenance
+from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.schema.products import ROW, WHOLE_RUN
 
 Reduction = Literal["count", "sum", "mean", "median", "min", "max", "std"]

@@ -25,7 +25,7 @@ from camels_lake.errors import (
 )
 from camels_lake.query.coordinates import label_variable
 from camels_lake.query.suite_parts import suite_and_volume
-from camels_lake.results.provenance.attributes import records_provenance
+from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.schema.products import ROW
 from camels_lake.stats.arrays import nan_percentiles
 from camels_lake.stats.bins import checked_increasing

@@ -16,7 +16,7 @@ from camels_lake.errors import MissingDataError, UsageError, check_flags, listin
 from camels_lake.export.files import check_output_path, report_write_errors, staging_folder
 from camels_lake.query.lake import Lake
 from camels_lake.query.provenance.files import sidecar_of
-from camels_lake.results.provenance.attributes import provenance_text
+from camels_lake.results.provenance_attributes import provenance_text
 from camels_lake.schema.maps import MAP_FIELDS, SIX_PARAMETER_LABELS, SIX_PARAMETER_SETS
 from camels_lake.schema.outputs import ListedOutputs
 from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key, suite_amplitudes

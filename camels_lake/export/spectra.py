@@ -11,7 +11,7 @@ from camels_lake.export.files import XARRAY_SUFFIXES, atomic_output, check_outpu
 from camels_lake.query.provenance.files import TEXT_HEADER
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.suite_parts import split_suites, suite_and_volume
-from camels_lake.results.provenance.attributes import provenance_text
+from camels_lake.results.provenance_attributes import provenance_text
 from camels_lake.schema.products import SPECTRUM_LETTERS
 
 # A path with one of these endings asks for a format that is not written, rather than for a folder.

@@ -17,8 +17,8 @@ import xarray as xr
 from camels_lake.errors import UsageError, check_flags, refusing_unknown_options, require_extra
 from camels_lake.export.files import atomic_output, output_with_sidecar
 from camels_lake.query.table_boxes import RECORD
-from camels_lake.results.provenance.attributes import provenance_of, provenance_text, record_attrs
 from camels_lake.results.provenance.record import ATTRIBUTE, without_provenance
+from camels_lake.results.provenance_attributes import provenance_of, provenance_text, record_attrs
 from camels_lake.schema.products import ROW
 from camels_lake.schema.saved_names import original_name
 from camels_lake.store.manifest import BLOCK_ROWS

@@ -11,8 +11,8 @@ import xarray as xr
 
 from camels_lake.export.files import atomic_output, check_output_path, save_figure, save_xarray
 from camels_lake.learn.sets.base import TrainingSet, run_keys
-from camels_lake.results.provenance.attributes import describe, with_provenance
 from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
+from camels_lake.results.provenance_attributes import describe, with_provenance
 
 REPORT_FILES = "scores.csv", "predictions.nc", "predictions.png"
 _LONG_NAMES = {

@@ -11,8 +11,8 @@ from camels_lake.errors import UsageError
 from camels_lake.query.lake import Lake
 from camels_lake.query.provenance.changes import OfferedRuns, are_unchanged
 from camels_lake.query.provenance.files import read_provenance
-from camels_lake.results.provenance.attributes import provenance_of
 from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
+from camels_lake.results.provenance_attributes import provenance_of
 from camels_lake.store.log import CommitLog
 from camels_lake.store.storage import Location, open_storage
 

@@ -9,7 +9,7 @@ from camels_lake.errors import UsageError, refusing_unknown_options
 from camels_lake.query.provenance.recording import stored_provenance
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.results.entries import ResultEntry
-from camels_lake.results.provenance.attributes import with_provenance
+from camels_lake.results.provenance_attributes import with_provenance
 from camels_lake.schema.choices import NameChoice, NumberChoice
 from camels_lake.schema.selector import Selector
 from camels_lake.store.backends.website import Website

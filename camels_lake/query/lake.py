@@ -37,7 +37,7 @@ from camels_lake.query.sweeps.arguments import (
     parse_arguments,
 )
 from camels_lake.results.caching.cache import Cache
-from camels_lake.results.provenance.attributes import with_provenance
+from camels_lake.results.provenance_attributes import with_provenance
 from camels_lake.results.statistics.statistic import Statistic, checked_needs
 from camels_lake.runtime.devices import Device
 from camels_lake.schema.choices import Errors, Missing, NameChoice, NumberChoice

@@ -1,5 +1,7 @@
 """Finding a built-in statistic by the name that a job file or a command gives."""
 
+import inspect
+
 from camels_lake import stats
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.results import Statistic
@@ -16,10 +18,10 @@ def built_in_statistic(name: object) -> Statistic:
     # Only a wrong name imports them all.
     found = getattr(stats, name) if isinstance(name, str) and name in dir(stats) else None
     if not isinstance(found, Statistic):
-        if name in stats.__all__:
+        if inspect.isfunction(found):
             raise UsageError(
-                f"{name} takes maps or grids, and not a box. Compute or keep `maps` or `grids`, "
-                f"and pass one of their fields to cl.stats.{name} in Python."
+                f"The statistic {name!r} takes maps or grids, and not a box. Compute `maps` or "
+                f"`grids`, and pass one of their fields to cl.stats.{name} in Python."
             )
         check_choice("statistic", name, built_in_statistics())
     assert isinstance(found, Statistic)

@@ -131,10 +131,10 @@ class MeshEstimator:
                 maps = [stack.enter_context(on_host(field[index])) for field in fields]
                 maps = [each.reshape(-1, side, side) for each in maps]
                 measure = _measure_maps if is_fused else _measure_maps_with_numpy
-                measure(maps[0], maps[-1], *tables, buffers, own_levels, own_sums)
+                measure(maps[0], maps[-1], taper, pairs, corrections, buffers, own_levels, own_sums)
 
         corrections = np.array([pair.correction for pair in self.field_pairs])
-        tables = self.taper, np.array(self.pairs), corrections
+        taper, pairs = self.taper, np.array(self.pairs)
         parts = batches(sums.shape[:-2], length)
         # For each pixel: up to two copies as it is read, a centred one, and its transforms.
         per_thread = side**2 * (12 * length * len(fields) + buffered * (8 + 4 * len(fields)))
@@ -294,7 +294,7 @@ def _measure_maps_with_numpy(
     centred = buffers.centred[: len(first)]
     for field, maps in enumerate([first, last][: len(buffers.modes)]):
         _centre_maps(maps, taper, centred, levels, field)
-        modes = buffers.modes[field, : len(first)].view(np.complex64)
+        modes: Any = buffers.modes[field, : len(first)].view(np.complex64)
         np.fft.rfft(centred, norm=FFT_NORM, out=modes)
         np.fft.fft(modes, axis=1, norm=FFT_NORM, out=modes)
     levels[..., 2] /= fft_factor(len(taper)) ** 2

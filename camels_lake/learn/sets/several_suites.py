@@ -10,8 +10,8 @@ from camels_lake.errors import UsageError
 from camels_lake.learn.sets.base import TrainingSet
 from camels_lake.learn.sets.split import check_no_leakage
 from camels_lake.query.lake import Lake
-from camels_lake.results.provenance.attributes import joined_record
 from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
+from camels_lake.results.provenance_attributes import joined_record
 
 SetType = TypeVar("SetType", bound=TrainingSet)
 

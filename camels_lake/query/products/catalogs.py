@@ -33,7 +33,7 @@ from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.sweeps.result_schema import cast_safely
 from camels_lake.query.sweeps.tokens import selection_token
 from camels_lake.query.table_boxes import TableBoxes, with_boxes
-from camels_lake.results.provenance.attributes import with_provenance
+from camels_lake.results.provenance_attributes import with_provenance
 from camels_lake.runtime.text_encoding import TEXT
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import Units

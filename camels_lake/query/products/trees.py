@@ -15,8 +15,8 @@ from camels_lake.query.provenance.recording import query_provenance
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.table_boxes import RECORD, TableRecord, read_record, record_of
-from camels_lake.results.provenance.attributes import describe, terms_among, with_provenance
 from camels_lake.results.provenance.record import Inputs
+from camels_lake.results.provenance_attributes import describe, terms_among, with_provenance
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import WHOLE_RUN
 from camels_lake.schema.suites import nbody_name

@@ -7,8 +7,8 @@ import pandas as pd
 import xarray as xr
 
 from camels_lake.errors import MissingDataError, UsageError, require_extra
-from camels_lake.results.provenance.attributes import provenance_of
 from camels_lake.results.provenance.record import ATTRIBUTE, Provenance
+from camels_lake.results.provenance_attributes import provenance_of
 from camels_lake.store.storage import Location, local_path
 
 TEXT_HEADER = f"{ATTRIBUTE}: "  # follows "# " in the first line of a text file

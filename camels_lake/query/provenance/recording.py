@@ -18,7 +18,6 @@ from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.results.dependencies import BoxKey
 from camels_lake.results.entries import ResultEntry
-from camels_lake.results.provenance.attributes import describe
 from camels_lake.results.provenance.options import public_path, public_text
 from camels_lake.results.provenance.record import (
     Inputs,
@@ -26,6 +25,7 @@ from camels_lake.results.provenance.record import (
     packed_names,
     packed_numbers,
 )
+from camels_lake.results.provenance_attributes import describe
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.format1_keys import describes_built_in
 from camels_lake.schema.products import MEMBERS, PRODUCTS, SNAPSHOT, WHOLE_RUN

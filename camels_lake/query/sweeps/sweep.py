@@ -45,7 +45,7 @@ from camels_lake.query.sweeps.tokens import sweep_token
 from camels_lake.query.sweeps.worker import SweepSpec
 from camels_lake.query.table_boxes import TableBoxes, with_boxes
 from camels_lake.results.caching.cache import Cache
-from camels_lake.results.provenance.attributes import derived_from, joined_record, with_provenance
+from camels_lake.results.provenance_attributes import derived_from, joined_record, with_provenance
 from camels_lake.results.result import ResultVariable
 from camels_lake.results.statistics.statistic import BoundStatistic, Statistic
 from camels_lake.store.manifest import BLOCK_ROWS

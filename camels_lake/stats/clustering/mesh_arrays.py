@@ -117,7 +117,7 @@ def as_array(subject: str, field: Field) -> Any:
     if isinstance(field, str | os.PathLike):
         field = _mapped_file(field)
     elif isinstance(field, np.ma.MaskedArray):
-        field = field.astype(np.result_type(field.dtype, np.float32)).filled(np.nan)
+        field = np.ma.filled(field.astype(np.result_type(field.dtype, np.float32)), np.nan)
     elif not (isinstance(field, xr.DataArray) or is_on_gpu(field) or hasattr(field, "dask")):
         kind = type(field).__name__
         try:

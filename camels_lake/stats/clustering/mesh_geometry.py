@@ -127,7 +127,7 @@ def _why_not_periodic(meshes: Meshes, size: float | None) -> str | None:
         return "holds stamps, which are not periodic"
     if not attrs.get("periodic"):
         return "covers a region of its box, which is not periodic"
-    if size != attrs.get("width_Mpc_h"):
+    if size is None or size != attrs.get("width_Mpc_h"):
         return "was cut from a mesh of the whole box, and is not periodic"
     if side != attrs["pixels"]:
         # Averaging pixels, as `coarsen` does, leaves their centres where they were on average.
