@@ -38,11 +38,12 @@ def _agreement(ours: Run, peer: Run) -> str:
     modes = peer.answer["modes"]
     if not np.array_equal(ours.answer["modes"], modes):
         raise SystemExit("The mode counts differ.")
-    errors = abs(ours.answer["power"] / peer.answer["power"] - 1)
+    own, theirs = ours.answer["power"], peer.answer["power"]
+    errors = abs(own - theirs) / np.maximum(theirs, 1e-100)  # a lone mode may round to zero
     corner = np.flatnonzero(modes >= _ENOUGH_MODES)[-1] + 1
     worst = max(errors[:, :corner].max(), abs(ours.answer["k"] / peer.answer["k"] - 1).max())
     typical = agreed(np.median(errors[:, corner:]), 1e-5, "median")
-    return f"{agreed(worst, 1e-5, 'worst bin')}; {len(modes) - corner} corner bins, {typical}"
+    return f"{agreed(worst, 1e-5, 'worst bin')}; last {len(modes) - corner}, {typical}"
 
 
 def _count(arena: Arena, full: int) -> int:
