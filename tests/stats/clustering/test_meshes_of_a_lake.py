@@ -13,6 +13,8 @@ from tests.helpers.handmade_snapshots import random_particles, run_folder, write
 from tests.helpers.small_lakes import particle_reads
 from tests.helpers.two_suites import SUITES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def lake(demo_folder):
@@ -67,7 +69,6 @@ def test_a_plain_model_is_taken_to_be_made_like_the_truth(maps):
     assert result.transfer.dims == ("run", "axis", "slab", "k") and "Omega0" in result.coords
 
 
-@pytest.mark.slow
 def test_published_maps_and_grids(release_root, lake_root):
     products = ["pk", "cmd", "cmd_grids"]
     options = {"runs": ["CV_0"], "snapshots": [90], "particles": 8, "box_size": 10}
@@ -170,7 +171,6 @@ def test_each_volume_has_its_own_size(release_root, lake_root):
 
 
 @pytest.mark.server
-@pytest.mark.slow
 def test_on_a_cluster(lake, maps):
     with local_client():
         result = compare_meshes(maps.values, lake.maps("Mtot", 12, 2, kernel="cic").Mtot).compute()
