@@ -6,6 +6,7 @@ a figure to draw in. Names that come from results are drawn literally, whereas t
 """
 
 from camels_lake.plot.bispectra import triangles
+from camels_lake.plot.comparisons import comparison
 from camels_lake.plot.ensemble_curves import bands, curve, responses
 from camels_lake.plot.figures import new_figure
 from camels_lake.plot.inference import predictions
@@ -17,6 +18,7 @@ from camels_lake.plot.radial_profiles import profiles
 
 __all__ = [
     "bands",
+    "comparison",
     "composite",
     "curve",
     "image",

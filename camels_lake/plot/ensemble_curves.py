@@ -7,7 +7,6 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, NullFormatter
 
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_count, refusing_unknown_options
@@ -19,7 +18,13 @@ from camels_lake.plot.labels import (
     wrap_before_units,
 )
 from camels_lake.plot.legends import NamedPart, named_parts
-from camels_lake.plot.scales import below_nyquist, has_negative, set_y_scale, suits_log_axis
+from camels_lake.plot.scales import (
+    below_nyquist,
+    has_negative,
+    set_y_scale,
+    space_log_ticks,
+    suits_log_axis,
+)
 from camels_lake.query.coordinates import suite_of_result
 from camels_lake.query.suite_parts import split_suites
 
@@ -89,7 +94,7 @@ def bands(
                 continue
             values = np.where(one_set[1] == 0, np.nan, one_set) if hides_zeros else one_set.values
             text = part.label(escape_mathtext(_set_and_size(one_set)))
-            _draw_band(ax, x, values, text, part.style)
+            draw_band(ax, x, values, text, part.style)
     _choose_x_scale(ax, x_coords)
     set_y_scale(ax, log, *(array.values for array in arrays))
     ax.set(xlabel=axis_label(x_coords[0]), ylabel=label or _vertical_label(arrays[0]))
@@ -244,7 +249,7 @@ def _compute_bands(summary: object) -> xr.DataArray:
     return below_nyquist(summary).compute()
 
 
-def _draw_band(ax: Axes, x: xr.DataArray, values: np.ndarray, label: str, style: Any) -> None:
+def draw_band(ax: Axes, x: xr.DataArray, values: np.ndarray, label: str, style: Any) -> None:
     """Draw `values` over (lower, median and upper; x) as a line in a shaded band.
 
     A bin between gaps, which has no band on either side, gets a vertical bar.
@@ -306,8 +311,4 @@ def _choose_x_scale(ax: Axes, x_coords: list[xr.DataArray]) -> None:
             ax.set_xscale("linear")
     elif suits_log_axis(*(x.values for x in x_coords)) and min(x.min() for x in x_coords) > 0:
         ax.set_xscale("log")
-        if np.floor(np.log10(ax.dataLim.x1)) == np.ceil(np.log10(ax.dataLim.x0)):
-            # With a single power of ten in range, Matplotlib's own labels run into one another.
-            ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-            ax.xaxis.set_major_formatter("{x:g}")
-            ax.xaxis.set_minor_formatter(NullFormatter())
+        space_log_ticks(ax)

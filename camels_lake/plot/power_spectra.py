@@ -15,7 +15,13 @@ from camels_lake.errors import UsageError, check_choice, refusing_unknown_option
 from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new
 from camels_lake.plot.labels import axis_label, is_combined, parameter_label
 from camels_lake.plot.legends import named_parts
-from camels_lake.plot.scales import below_nyquist, has_negative, set_y_scale, spans_decades
+from camels_lake.plot.scales import (
+    below_nyquist,
+    has_negative,
+    set_y_scale,
+    space_log_ticks,
+    spans_decades,
+)
 from camels_lake.query.coordinates import suite_of_result
 from camels_lake.query.suite_parts import split_suites
 from camels_lake.schema.parameters import canonical_name
@@ -89,11 +95,17 @@ def spectra(
     long_name = None if is_combined(power) else power.attrs.get("long_name")
     is_positive_spectrum = long_name == "power spectrum" and not has_negative(ax, values)
     set_y_scale(ax, is_positive_spectrum or spans_decades(values), values)
-    ax.set(xscale="log", xlabel=axis_label(resolved.k, "$k$"))
+    set_k_axis(ax, resolved.k)
     ax.set_ylabel(label or _RATIO_LABELS.get(str(long_name)) or axis_label(resolved))
+    return ax
+
+
+def set_k_axis(ax: Axes, k: xr.DataArray) -> None:
+    """Make the horizontal axis a logarithmic one of `k`, with plain numbers at its ticks."""
+    ax.set(xscale="log", xlabel=axis_label(k, "$k$"))
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter(ticker.LogFormatter(minor_thresholds=(1, 0.4)))
-    return ax
+    space_log_ticks(ax)
 
 
 def _checked_hue(parts: list[xr.DataArray], hue: str | None) -> str | None:

@@ -8,6 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import Colormap, LogNorm, Normalize, SymLogNorm
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from camels_lake.errors import UsageError, check_choice
 
@@ -80,6 +81,18 @@ def set_y_scale(ax: Axes, log: bool, *arrays: np.ndarray) -> None:
         ax.autoscale(axis="y")
     elif ax.dataLim.y1 > 0:
         ax.set_yscale("log")
+
+
+def space_log_ticks(ax: Axes) -> None:
+    """Label a logarithmic horizontal axis at 1, 2 and 5 if it shows a single power of ten.
+
+    Matplotlib's own labels would then run into one another.
+    """
+    low, high = ax.dataLim.intervalx
+    if 0 < low < high and np.floor(np.log10(high)) == np.ceil(np.log10(low)):
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        ax.xaxis.set_major_formatter("{x:g}")
+        ax.xaxis.set_minor_formatter(NullFormatter())
 
 
 def spans_decades(values: np.ndarray) -> bool:

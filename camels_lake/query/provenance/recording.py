@@ -13,7 +13,6 @@ import numpy as np
 
 from camels_lake.box.reader import TWIN
 from camels_lake.box.tracing import products_found
-from camels_lake.query.provenance.attributes import describe
 from camels_lake.query.provenance.fingerprints import with_fingerprints
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
@@ -26,6 +25,7 @@ from camels_lake.results.provenance.record import (
     packed_names,
     packed_numbers,
 )
+from camels_lake.results.provenance_attributes import describe
 from camels_lake.results.statistics.call import StatisticCall
 from camels_lake.results.statistics.format1_keys import describes_built_in
 from camels_lake.schema.products import MEMBERS, PRODUCTS, SNAPSHOT, WHOLE_RUN
