@@ -68,7 +68,8 @@ VOXEL_ZOOM = Limit("Voxels to a mean particle spacing, with spheres or splines",
 BINS = Limit("Bins along one axis", 1000)
 PERCENTILES = Limit("Percentiles of a relation", 101)
 REDSHIFTS = Limit("Redshifts of a star-formation history", 100_000)
-NEIGHBOURS = Limit("Neighbours that define a galaxy's overdensity", 1000)
+NEIGHBOURS = Limit("Rank of a nearest neighbour", 1000)
+QUERIES = Limit("Query points of a kNN-CDF", 10**9)
 EMISSIVITIES = Limit("Nodes along an axis of a table of emissivities", 1 << 20, 2)
 SEED = Limit("Seed of rotations, splits and loaders", 2**63 - 1, 0)
 

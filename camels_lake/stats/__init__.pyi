@@ -13,6 +13,7 @@ from .catalogs.relations import relation as relation
 from .catalogs.relations import star_formation_rate as star_formation_rate
 from .catalogs.relations import stellar_to_halo_ratio as stellar_to_halo_ratio
 from .clustering.mesh_spectrum import mesh_spectrum as mesh_spectrum
+from .clustering.nearest_neighbours import nearest_neighbours as nearest_neighbours
 from .clustering.power_spectrum import power_spectrum as power_spectrum
 from .gas.igm_temperature import igm_temperature as igm_temperature
 from .gas.ionisation_history import ionisation_history as ionisation_history

@@ -313,6 +313,17 @@ def lowest_bit(_: Any, number: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+@intrinsic
+def count_bits(_: Any, number: Any) -> Any:
+    """Return how many bits of an integer are set."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a count of the integer's set bits."""
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.int64), generate
+
+
 def _overload_unary(function: Any, name: str) -> None:
     """Define a Python function of one argument for float vectors, as the LLVM function `name`."""
 

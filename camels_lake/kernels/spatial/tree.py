@@ -40,6 +40,14 @@ class BoundingBoxTree(NamedTuple):
     levels: np.ndarray  # the first node of each level; the last level is the root
 
 
+class NodeStack(NamedTuple):
+    """The nodes that a depth-first search has yet to visit: at most 16 for each level."""
+
+    gaps: np.ndarray  # the squared distance to each node's box
+    levels: np.ndarray  # -1 for a leaf
+    numbers: np.ndarray  # within the level
+
+
 @kernel
 def _wrap_positions(positions: np.ndarray, size: float, out: np.ndarray) -> None:
     """Fill the output `out` with the `positions` (n, 3) wrapped into the periodic box."""
@@ -232,6 +240,7 @@ def search_single_point(tree: BoundingBoxTree, query: int, k: int, bound: float)
         np.empty(stack_size, np.int64),
         np.empty(stack_size, np.int64),
     )
+    stack = NodeStack(gaps, levels, numbers)
     leaf, point, scale = query // LANES, query % LANES, 1.0 / tree.size
     x, y, z = tree.points[leaf, 0, point], tree.points[leaf, 1, point], tree.points[leaf, 2, point]
     gaps[0], levels[0], numbers[0], waiting = 0.0, len(tree.levels) - 1, 0, 1
@@ -244,21 +253,34 @@ def search_single_point(tree: BoundingBoxTree, query: int, k: int, bound: float)
             for other in range(number * LANES, (number + 1) * LANES):
                 _push_if_smaller(heap, squared_distance(tree, query, other))
             continue
-        node, first = tree.levels[level] + number, waiting
         child_gaps = squared_gaps(
-            tree.boxes, node, (x * scale, y * scale, z * scale), (0.0, 0.0, 0.0)
+            tree.boxes,
+            tree.levels[level] + number,
+            (x * scale, y * scale, z * scale),
+            (0.0, 0.0, 0.0),
         )
-        children = simd.bits(child_gaps < limit)
-        while children:
-            child, slot = simd.lowest_bit(children), waiting
-            gap = simd.lane(child_gaps, child)
-            while slot > first and gaps[slot - 1] < gap:
-                gaps[slot], numbers[slot] = gaps[slot - 1], numbers[slot - 1]
-                slot -= 1
-            gaps[slot], numbers[slot], levels[waiting] = gap, number * LANES + child, level - 1
-            waiting += 1
-            children &= children - 1
+        waiting = push_children(stack, waiting, simd.bits(child_gaps < limit), child_gaps)
     return heap[0]
+
+
+@inline
+def push_children(stack: NodeStack, top: int, children: int, child_gaps: Vector) -> int:
+    """Replace the node in slot `top` of a stack by some of its children, with the nearest on top.
+
+    `children` has a bit set for each of them. Returns the number of entries on the stack.
+    """
+    gaps, levels, numbers = stack
+    level, number, waiting = levels[top], numbers[top], top
+    while children:
+        child, slot = simd.lowest_bit(children), waiting
+        gap = simd.lane(child_gaps, child)
+        while slot > top and gaps[slot - 1] < gap:
+            gaps[slot], numbers[slot] = gaps[slot - 1], numbers[slot - 1]
+            slot -= 1
+        gaps[slot], numbers[slot], levels[waiting] = gap, number * LANES + child, level - 1
+        waiting += 1
+        children &= children - 1
+    return waiting
 
 
 @inline
