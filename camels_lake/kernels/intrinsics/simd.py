@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import extending, types
 from numba.core import cgutils
+from numba.np.arrayobj import populate_array
 
 from camels_lake.kernels.intrinsics.memory import intrinsic
 
@@ -226,6 +227,54 @@ def store(_: Any, array: Any, number: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def scratch(_: Any, dtype: Any) -> Any:
+    """Return an uninitialised flat array of 16 vectors, which lives on the calling kernel's stack.
+
+    Unlike an array from NumPy it starts on a cache line, and the compiler may keep it in registers.
+    """
+    kind = types.Array(dtype.dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the space on the stack, and an array that points to it."""
+        element = context.get_value_type(kind.dtype)
+        space = cgutils.alloca_once(builder, ir.ArrayType(ir.VectorType(element, LANES), LANES))
+        space.align = _CACHE_LINE
+        array, size = context.make_array(kind)(context, builder), context.get_abi_sizeof(element)
+        shape, strides = ([context.get_constant(types.intp, n)] for n in (LANES * LANES, size))
+        data = builder.bitcast(space, element.as_pointer())
+        populate_array(array, data, shape, strides, size, None)
+        return array._getvalue()
+
+    return kind(dtype), generate
+
+
+@intrinsic
+def sign_bits(_: Any, vector: Any) -> Any:
+    """Return an int32 vector that has 1 where a float32 has its sign bit set, and otherwise 0."""
+    result = _VectorType(types.int32)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit a shift of each lane's highest bit to the lowest place."""
+        kind = context.get_value_type(result)
+        return builder.lshr(builder.bitcast(arguments[0], kind), kind([31] * LANES))
+
+    return result(vector), generate
+
+
+@intrinsic
+def least_positive(_: Any, a: Any, b: Any) -> Any:
+    """Return the smaller of two float32 in each lane, taking a negative one as the largest."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the minimum of the numbers' bits, as unsigned integers."""
+        first, second = (builder.bitcast(each, ir.VectorType(_INT32, LANES)) for each in arguments)
+        least = builder.select(builder.icmp_unsigned("<", first, second), first, second)
+        return builder.bitcast(least, arguments[0].type)
+
+    return a(a, b), generate
+
+
+@intrinsic
 def full(_: Any, scalar: Any) -> Any:
     """Return a vector that has this scalar, in its own type, in every lane."""
     vector = _VectorType(types.unliteral(scalar))
@@ -275,18 +324,33 @@ def lane(_: Any, vector: Any, number: Any) -> Any:
     return vector.element(vector, types.intp), generate
 
 
+def _reduce(builder: Any, emit: Callable[..., Any], is_float: bool, values: Any) -> Any:
+    """Emit the combination of all lanes by an `emit` of `_overload`, in four rounds of pairs."""
+    for step in (8, 4, 2, 1):
+        partners = ir.VectorType(_INT32, LANES)([number ^ step for number in range(LANES)])
+        values = emit(builder, is_float, values, builder.shuffle_vector(values, values, partners))
+    return builder.extract_element(values, _INT32(0))
+
+
 @intrinsic
 def largest(_: Any, vector: Any) -> Any:
     """Return the largest element of a vector of floats that has no NaN."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        """Emit the maximum over all lanes, found by four rounds of pairwise comparisons."""
-        values = arguments[0]
-        for step in (8, 4, 2, 1):
-            partners = ir.VectorType(_INT32, LANES)([number ^ step for number in range(LANES)])
-            swapped = builder.shuffle_vector(values, values, partners)
-            values = _choice(">")(builder, True, values, swapped)
-        return builder.extract_element(values, _INT32(0))
+        """Emit the maximum over all lanes."""
+        return _reduce(builder, _choice(">"), True, arguments[0])
+
+    return vector.element(vector), generate
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """Return the sum of the elements of a vector, in their own type."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        """Emit the sum over all lanes."""
+        add = _arithmetic("fadd", "add")
+        return _reduce(builder, add, isinstance(vector.element, types.Float), arguments[0])
 
     return vector.element(vector), generate
 
