@@ -1,3 +1,4 @@
+from .baryonic_suppression import suppression as suppression
 from .catalogs.concentration_mass import concentration_mass as concentration_mass
 from .catalogs.galaxy_overdensity import galaxy_overdensity as galaxy_overdensity
 from .catalogs.mass_functions import halo_mass_function as halo_mass_function
