@@ -6,10 +6,10 @@ mesh too large for memory is painted several times, keeping one band of k_z each
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -116,13 +116,27 @@ def measure_power(
     box's volume. The window is removed, but shot noise is not. The result is NaN if a field's total
     weight is zero.
     """
+    mesh = estimator.mesh
+    sums = np.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
+    for low, halves, totals in transformed_bands(fields, estimator, layout):  # noqa: B007
+        _bin_band(halves, low, estimator, sums, layout.threads)
+    return estimator.normalised(sums.sum(axis=0) / fft_factor(mesh) ** 6, totals[0], totals[-1])
+
+
+def transformed_bands(
+    fields: Sequence[Any], estimator: SpectrumEstimator, layout: SpectrumLayout
+) -> Iterator[tuple[int, np.ndarray, list[float]]]:
+    """Paint the fields, and yield each band of k_z after their transform along y and z.
+
+    An item has the band's first k_z, its modes over (field, shift, x, k_y, k_z), and the total of
+    each mesh. The next band overwrites the modes.
+    """
     if estimator.interlaced and not all(isinstance(field, ParticleStream) for field in fields):
         raise ValueError("A ready-made mesh cannot be interlaced, since it cannot be shifted.")
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
     storage = np.empty(
         (len(fields), len(estimator.shifts), mesh * mesh * layout.band), np.complex64
     )
-    sums = np.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
     for low in range(0, depth, layout.band):
         width = min(layout.band, depth - low)
         halves = storage[..., : mesh * mesh * width].reshape(*storage.shape[:2], mesh, mesh, width)
@@ -131,8 +145,7 @@ def measure_power(
             for field, pair in zip(fields, halves, strict=True)
             for shift, half in zip(estimator.shifts, pair, strict=True)
         ]
-        _bin_band(halves, low, estimator, sums, layout.threads)
-    return estimator.normalised(sums.sum(axis=0) / fft_factor(mesh) ** 6, totals[0], totals[-1])
+        yield low, halves, totals
 
 
 def fft_factor(mesh: int) -> float:
@@ -141,7 +154,7 @@ def fft_factor(mesh: int) -> float:
     return float(np.reciprocal(np.sqrt(np.float32(mesh))))
 
 
-def _plane_batches(mesh: int) -> list[slice]:
+def plane_batches(mesh: int) -> list[slice]:
     """Return slices that split the planes along any axis into groups to transform together."""
     step = planes_per_call(mesh)
     return [slice(start, min(start + step, mesh)) for start in range(0, mesh, step)]
@@ -184,7 +197,7 @@ def transform_planes(
             painter = replace(painter, stretch_planes=mesh, fewest_stretches=2)
         painter.paint(field, receive, threads)
     else:
-        thread_for_each(partial(transform_mesh, field), _plane_batches(mesh), threads=threads)
+        thread_for_each(partial(transform_mesh, field), plane_batches(mesh), threads=threads)
     sums *= mesh * mesh
     if low == 0:
         # The mean never enters float32, where its rounding would swamp a smooth early box.
@@ -199,26 +212,33 @@ def _bin_band(
 
     `halves` is over (field, shift, x, k_y, k_z - low).
     """
-    mesh, width = halves.shape[-2:]
-    correction = power_correction(estimator.order, mesh)
-    phase, all_z = shift_phases(mesh)
-    phase_z = all_z[low : low + width].astype(np.complex64)
+    correction = power_correction(estimator.order, estimator.mesh)
 
     def bin_rows(ys: slice, buffers: ReusedBuffers) -> None:
         """Transform the modes of a slice of k_y along x, and add their power to `sums`."""
-        buffers.release()
-        part = halves[:, :, :, ys].swapaxes(2, 3)
-        modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
-        modes[:] = part
-        np.fft.fft(modes, axis=3, norm=FFT_NORM, out=modes)
-        if estimator.interlaced:
-            for plain, shifted in modes:
-                phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
-                _interlace(plain, shifted, phase_xy, phase_z)
-        first, second = (modes[field, 0].view(np.float32) for field in (0, -1))
-        _add_power(first, second, ys.start, low, correction, sums)
+        parts = transformed_rows(halves, low, ys, buffers)
+        _add_power(parts[0], parts[-1], ys.start, low, correction, sums)
 
-    thread_for_each(bin_rows, _plane_batches(mesh), threads=threads, scratch=ReusedBuffers)
+    thread_for_each(bin_rows, plane_batches(estimator.mesh), threads=threads, scratch=ReusedBuffers)
+
+
+def transformed_rows(halves: np.ndarray, low: int, ys: slice, buffers: ReusedBuffers) -> np.ndarray:
+    """Transform a slice of k_y of one of the `transformed_bands` along x, and interlace it.
+
+    The result is over (field, k_y, k_x, k_z - low), as pairs of real numbers, in `buffers`.
+    """
+    buffers.release()
+    part = halves[:, :, :, ys].swapaxes(2, 3)
+    modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
+    modes[:] = part
+    np.fft.fft(modes, axis=3, norm=FFT_NORM, out=modes)
+    _, shifts, _, mesh, width = modes.shape
+    if shifts > 1:
+        phase, all_z = shift_phases(mesh)
+        phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
+        for plain, shifted in modes:
+            _interlace(plain, shifted, phase_xy, all_z[low : low + width].astype(np.complex64))
+    return modes[:, 0].view(np.float32)
 
 
 @vector_kernel
@@ -257,9 +277,9 @@ def _add_power(
         n_y, poles = min(y, mesh - y), sums[y]
         for n_x in range(mesh // 2 + 1):
             # The sign of k_x changes neither the bin nor the window.
-            _add_products(first[row, n_x], second[row, n_x], power)
+            add_products(first[row, n_x], second[row, n_x], power)
             if 0 < n_x < mesh - n_x:
-                _add_products(first[row, mesh - n_x], second[row, mesh - n_x], power)
+                add_products(first[row, mesh - n_x], second[row, mesh - n_x], power)
             across, correction_xy = n_x * n_x + n_y * n_y, correction[n_x] * correction[n_y]
             for z in range(width):
                 n_z = first_z + z
@@ -276,7 +296,7 @@ def _add_power(
 
 
 @inline
-def _add_products(one: np.ndarray, other: np.ndarray, power: np.ndarray) -> None:
+def add_products(one: np.ndarray, other: np.ndarray, power: np.ndarray) -> None:
     """Add Re(one conj(other)) to the output `power`, for two lines of (real, imaginary) pairs."""
     for z in range(len(power)):
         real = np.float64(one[2 * z]) * other[2 * z]

@@ -76,7 +76,7 @@ class SweepGraph:
         else:
             schema = ResultSchema.of(Result.of(template, name), name, from_template=True, gaps=gaps)
         self.schema, self.spec = schema, replace(spec, schema=schema)
-        is_brief = spec.call.bound.statistic.brief
+        is_brief = spec.call.bound.is_brief
         self.is_batched = not schema.is_table and (is_brief or self._is_cache_lookup())
         self.token = fingerprint([token, schema_token(schema), self.is_batched])
         self.name = f"{spec.task_name}-{self.token}"

@@ -355,9 +355,15 @@ class BoundStatistic:
         return self._hook("labels") is not None
 
     @property
+    def is_brief(self) -> bool:
+        """Whether one task should compute many boxes. A built-in's options may rule that out."""
+        hook = self._hook("is_brief") if self.statistic.is_built_in else None
+        return hook() if hook else self.statistic.brief
+
+    @property
     def can_compute_many(self) -> bool:
         """Whether the statistic can compute many boxes in one call of `compute_many`."""
-        return self.statistic.brief and self._hook("compute_many") is not None
+        return self.is_brief and self._hook("compute_many") is not None
 
     def template(self, box: Box) -> Any:
         """Return an example of a box's result, or None if no template was declared."""

@@ -1,6 +1,7 @@
 """Two-point correlation functions in a periodic box, and the pair counts that give them."""
 
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
@@ -16,6 +17,7 @@ from camels_lake.stats.clustering.pair_statistic import (
     check_pi_max,
     checked_max_dz,
 )
+from camels_lake.stats.clustering.particle_correlation import ParticleCorrelation
 
 
 @dataclass(frozen=True)
@@ -39,17 +41,26 @@ class _WithMultipoles(PairStatistic):
 @fill_docstring
 @dataclass(frozen=True)
 class CorrelationFunction(_WithMultipoles):
-    """Compute the two-point correlation function xi(r) of halos or galaxies.
+    """Compute the two-point correlation function xi(r) of halos, galaxies or particles.
 
     It is DD / RR - 1 in the periodic box. DD counts the ordered pairs in a shell, and RR is
     N (N - 1) times the shell's share of the box, so no random points are drawn. Reads the positions
     and the fields that the options name, and the velocities in redshift space.
+
+    `kind` or `cross` may also be a species of particles: "matter", "gas", "dm", "stars" or "bh".
+    They are weighted as in `cl.stats.power_spectrum`, by default by mass, and the same quantity is
+    then estimated from a mesh. A bin with an edge between 0 and four cells is NaN.
 
     Parameters
     ----------
     {statistics.BOX}
     {statistics.PAIR_OPTIONS}
     {statistics.PAIR_MULTIPOLES}
+    mesh
+        For particles, the number of nodes along a side of the mesh. The default is twice the
+        number of particles along a side of the box.
+    wind
+        Whether wind particles count as "stars". They always count as matter.
 
     Returns
     -------
@@ -70,11 +81,52 @@ class CorrelationFunction(_WithMultipoles):
     >>> xi = lake.apply(cl.stats.correlation_function, where=galaxies, bins=[0.5, 2, 5, 10])
     >>> dict(xi.sizes), xi.r.units
     ({'run': 3, 'r': 3}, 'cMpc/h')
+    >>> cl.stats.correlation_function(lake.sel(run="CV_0").box(), "gas", bins=[2, 5, 10]).mesh
+    64
     """
+
+    _: KW_ONLY
+    mesh: int | None = None
+    wind: bool = True
+
+    def check_samples(self) -> None:
+        """Raise a UsageError if the options of a sample are invalid, or have no effect."""
+        if "stars" not in (self.kind, self.cross):
+            check_unused(self, "wind", 'unless the species is "stars"')
+        if self._particles is None:
+            check_unused(self, "mesh", "on catalogs, whose pairs are counted exactly")
+            super().check_samples()
+
+    @cached_property
+    def _particles(self) -> ParticleCorrelation | None:
+        """The estimator on a mesh if either sample is of particles, and otherwise None."""
+        return ParticleCorrelation.from_options(self, self.mesh, self.wind)
+
+    def is_brief(self) -> bool:
+        """Return whether one task should compute many boxes, which it should for catalogs."""
+        return self._particles is None
+
+    def needs(self) -> tuple[str, ...]:
+        """Return the products that the samples come from."""
+        return self._particles.points.products if self._particles else super().needs()
+
+    def inputs(self, box: Box) -> int:
+        """Open the fields that will be read, and return the bytes that are cached on the way: 0."""
+        return self._particles.inputs(box) if self._particles else super().inputs(box)
+
+    def memory(self, box: Box) -> int:
+        """Return the bytes that the mesh or the pairs of this box need."""
+        return self._particles.memory(box) if self._particles else super().memory(box)
+
+    def compute(self, box: Box) -> np.ndarray:
+        """Return the unlabelled values of one box."""
+        return self._particles.compute(box) if self._particles else super().compute(box)
 
     def template(self, box: Box) -> xr.DataArray:
         """Return a correlation function that has all its labels, and NaN for its values."""
         dims, coords, attrs = self.describe(box)
+        if self._particles:
+            attrs = self._particles.attrs(box)
         attrs |= {"long_name": "correlation function", "units": "1"}
         return xr.DataArray(np.nan, coords, dims, "xi", attrs)
 

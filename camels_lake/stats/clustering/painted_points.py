@@ -40,6 +40,8 @@ class PaintedPoints:
     wind: bool = True
     cross: str | None = None
     cross_weight: str | None = None
+    top: int | None = None  # with `by`, this keeps a catalog's largest rows
+    by: str | None = None
 
     def __post_init__(self) -> None:
         """Check the options."""
@@ -88,7 +90,7 @@ class PaintedPoints:
     def attrs(self) -> dict[str, Any]:
         """The attributes that record this choice on a result."""
         first, second = self.pairs[0]
-        attrs = {
+        attrs: dict[str, Any] = {
             "weight": first.weight,
             "space": "redshift, along z" if self.redshift_space else "real",
             "wind": "counted as stars" if self.wind else "not counted as stars",
@@ -97,6 +99,8 @@ class PaintedPoints:
             attrs |= {"cross": self.cross, "cross_weight": second.weight}
         if self.where:
             attrs["where"] = self.where
+        if self.top:
+            attrs |= {"top": self.top, "by": self.by}
         if isinstance(self.species, str):
             attrs["species"] = self.species
         return attrs
@@ -139,7 +143,7 @@ class PaintedPoints:
     def _weighted(self, species: str, weight: str | None) -> PointSource:
         """Return a species with its weight, which by default is 1 for halos and else the mass."""
         if species in CATALOG_KINDS:
-            return WeightedHalos(species, weight or "1", self.where)
+            return WeightedHalos(species, weight or "1", self.where, self.top, self.by)
         return WeightedParticles(species, weight or "Masses", self.wind)
 
     def _streams(
