@@ -77,6 +77,14 @@ class SpectrumLayout(NamedTuple):
     bytes: int
 
 
+class FieldPair(NamedTuple):
+    """The numbers of the two fields of a spectrum, and the `power_correction` of their windows."""
+
+    first: int
+    second: int
+    correction: np.ndarray
+
+
 def make_painter(estimator: SpectrumEstimator, slabs: int, shift: float) -> MeshPainter:
     """Return the painter for an estimator's mesh, shifted by `shift` cells.
 
@@ -116,11 +124,27 @@ def measure_power(
     box's volume. The window is removed, but shot noise is not. The result is NaN if a field's total
     weight is zero.
     """
+    pair = FieldPair(0, len(fields) - 1, power_correction(estimator.order, estimator.mesh))
+    sums, totals = binned_power(fields, estimator, layout, [pair])
+    return estimator.normalised(sums[0], totals[0], totals[-1])
+
+
+def binned_power(
+    fields: Sequence[Any],
+    estimator: SpectrumEstimator,
+    layout: SpectrumLayout,
+    pairs: Sequence[FieldPair],
+) -> tuple[np.ndarray, list[float]]:
+    """Return the sums of the modes' power over (pair, multipole, bin), and each mesh's total.
+
+    The modes are those of the unnormalised transform, and the sums include bin 0. A field is a
+    stream of particles, or anything that gives a mesh's planes when it is sliced.
+    """
     mesh = estimator.mesh
-    sums = np.zeros((mesh, len(estimator.poles), bin_count(mesh) + 1))
-    for low, halves, totals in transformed_bands(fields, estimator, layout):  # noqa: B007
-        _bin_band(halves, low, estimator, sums, layout.threads)
-    return estimator.normalised(sums.sum(axis=0) / fft_factor(mesh) ** 6, totals[0], totals[-1])
+    sums = np.zeros((len(pairs), mesh, len(estimator.poles), bin_count(mesh) + 1))
+    for low, halves, totals in transformed_bands(fields, estimator, layout):  # noqa: B007 (used below)
+        _bin_band(halves, low, estimator, pairs, sums, layout.threads)
+    return sums.sum(axis=1) / fft_factor(mesh) ** 6, totals
 
 
 def transformed_bands(
@@ -187,8 +211,9 @@ def transform_planes(
 
     def transform_mesh(cube: np.ndarray, batch: slice) -> None:
         """Pass a batch of planes of an existing mesh to `receive`, as a painter would."""
-        means = cube[batch].mean(axis=(1, 2), dtype=np.float64)
-        planes = (cube[batch] - means[:, None, None]).astype(np.float32)
+        values = cube[batch]
+        means = values.mean(axis=(1, 2), dtype=np.float64)
+        planes = (values - means[:, None, None]).astype(np.float32)
         receive(batch, planes, means.tolist())
 
     if isinstance(field, ParticleStream):
@@ -206,18 +231,23 @@ def transform_planes(
 
 
 def _bin_band(
-    halves: np.ndarray, low: int, estimator: SpectrumEstimator, sums: np.ndarray, threads: int
+    halves: np.ndarray,
+    low: int,
+    estimator: SpectrumEstimator,
+    pairs: Sequence[FieldPair],
+    sums: np.ndarray,
+    threads: int,
 ) -> None:
-    """Transform a band of k_z along x, and add its power to the output `sums[k_y, multipole, bin]`.
+    """Transform a band of k_z along x, and add each pair's power to the output `sums`.
 
-    `halves` is over (field, shift, x, k_y, k_z - low).
+    `halves` is over (field, shift, x, k_y, k_z - low), and `sums` over (pair, k_y, multipole, bin).
     """
-    correction = power_correction(estimator.order, estimator.mesh)
 
     def bin_rows(ys: slice, buffers: ReusedBuffers) -> None:
         """Transform the modes of a slice of k_y along x, and add their power to `sums`."""
         parts = transformed_rows(halves, low, ys, buffers)
-        _add_power(parts[0], parts[-1], ys.start, low, correction, sums)
+        for (first, second, correction), own in zip(pairs, sums, strict=True):
+            add_power(parts[first], parts[second], ys.start, low, correction, own)
 
     thread_for_each(bin_rows, plane_batches(estimator.mesh), threads=threads, scratch=ReusedBuffers)
 
@@ -257,7 +287,7 @@ def _interlace(
 
 
 @kernel
-def _add_power(
+def add_power(
     first: np.ndarray,
     second: np.ndarray,
     first_y: int,
