@@ -81,6 +81,21 @@ def with_ingestion(arena: Arena) -> Iterator[Row]:
         yield Row("Ingesting masses, then P(k)", ours, name, peer, agreement)
 
 
+def correlation_function(arena: Arena) -> Iterator[Row]:
+    """Pylians' shells are sharp and its window rings, so only wide bins can be compared."""
+    mesh = 2 * arena.particles
+    cells = np.unique(np.geomspace(8, mesh // 2, 1 + mesh.bit_length()).astype(int))
+    options = {"kind": "matter", "mesh": mesh, "bins": (cells * arena.shape.size / mesh).tolist()}
+    ours = arena.run(
+        "ours", "applied", lake=arena.lake, statistic="correlation_function", **options
+    )
+    peer = arena.run(
+        "pylians", "correlation", source=arena.source, mesh=mesh, cells=cells.tolist(), repeats=2
+    )
+    error = np.abs((1 + ours.answer["value"]) / (1 + peer.answer["xi"]) - 1).max()
+    yield Row(f"ξ(r) of matter, {mesh}³", ours, "Pylians", peer, agreed(error, 0.03, "1 + ξ"))
+
+
 PEERS_ROUNDING = 5e-4  # they hold positions and sum their meshes in float32
 
 ESTIMATORS = {

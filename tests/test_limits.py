@@ -164,6 +164,8 @@ CALLS = {
     "stamp": (limits.STAMP_PIXELS, lambda lake, n: stamps_of_no_halo(lake, n)),
     "bins": (limits.BINS, lambda lake, n: lake.apply(cl.stats.mass_function, bins=n)),
     "rank": (limits.NEIGHBOURS, lambda lake, n: lake.apply(cl.stats.galaxy_overdensity, rank=n)),
+    "k": (limits.NEIGHBOURS, lambda lake, n: lake.apply(cl.stats.nearest_neighbours, k=n)),
+    "queries": (limits.QUERIES, lambda lake, n: lake.apply(cl.stats.nearest_neighbours, queries=n)),
     "top": (limits.TOP, lambda lake, n: lake.catalog("halos", [], top=n, by="GroupMass")),
 }
 

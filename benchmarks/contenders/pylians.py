@@ -85,6 +85,16 @@ def spectrum(
     return {"power": power.T[: 3 if multipoles else 1], "modes": result.Nmodes3D, "k": result.k3D}
 
 
+def correlation(source: str, mesh: int, cells: list[int]) -> dict:
+    """Its bins are one cell wide, and are joined into those with the edges `cells`."""
+    snapshot = Snapshot(source, 0)
+    contrast = _contrast(snapshot, mesh, "matter", "CIC", "Masses", False)
+    result = Pk_library.Xi(contrast, snapshot.size, "CIC", 2, CORES)
+    nodes, starts = result.Nmodes3D, np.array(cells) - 1
+    sums, counts = (np.add.reduceat(v, starts)[:-1] for v in (result.xi[:, 0] * nodes, nodes))
+    return {"xi": sums / counts}
+
+
 @functools.cache
 def _loaded(path: str) -> dict:
     """Only the first try pays for this, and the best try counts."""

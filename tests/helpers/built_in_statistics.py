@@ -11,6 +11,7 @@ OPTIONS = {
     "grids": {"fields": "Mgas", "pixels": 4},
     "maps": {"fields": ["Mtot", "T"], "pixels": 4},
     "mass_growth": {"limits": (1e10, 1e17)},
+    "nearest_neighbours": {"queries": 200, "radii": [0.5, 2, 5]},
     "profiles": BIG | {"bins": 3},
     "published_grids": {"fields": "Mgas"},
     "published_maps": {"fields": "Mtot"},

@@ -202,6 +202,7 @@ class Walk:
         moving = {"redshift_space": True, "mesh": mesh}
         queries |= {
             "spectrum of halos": (stats.power_spectrum, moving | {"species": "halos"}),
+            "xi of particles": (stats.correlation_function, moving | {"kind": "gas", "mesh": 12}),
             "map of a field": (stats.maps, {"fields": "Own", "weight": "Masses", "pixels": mesh}),
             "rate of the gas": (stats.star_formation_rate_density, {"source": "gas"}),
         }

@@ -178,7 +178,7 @@ def fft_factor(mesh: int) -> float:
     return float(np.reciprocal(np.sqrt(np.float32(mesh))))
 
 
-def plane_batches(mesh: int) -> list[slice]:
+def _plane_batches(mesh: int) -> list[slice]:
     """Return slices that split the planes along any axis into groups to transform together."""
     step = planes_per_call(mesh)
     return [slice(start, min(start + step, mesh)) for start in range(0, mesh, step)]
@@ -222,7 +222,7 @@ def transform_planes(
             painter = replace(painter, stretch_planes=mesh, fewest_stretches=2)
         painter.paint(field, receive, threads)
     else:
-        thread_for_each(partial(transform_mesh, field), plane_batches(mesh), threads=threads)
+        thread_for_each(partial(transform_mesh, field), _plane_batches(mesh), threads=threads)
     sums *= mesh * mesh
     if low == 0:
         # The mean never enters float32, where its rounding would swamp a smooth early box.
@@ -249,7 +249,9 @@ def _bin_band(
         for (first, second, correction), own in zip(pairs, sums, strict=True):
             add_power(parts[first], parts[second], ys.start, low, correction, own)
 
-    thread_for_each(bin_rows, plane_batches(estimator.mesh), threads=threads, scratch=ReusedBuffers)
+    thread_for_each(
+        bin_rows, _plane_batches(estimator.mesh), threads=threads, scratch=ReusedBuffers
+    )
 
 
 def transformed_rows(halves: np.ndarray, low: int, ys: slice, buffers: ReusedBuffers) -> np.ndarray:

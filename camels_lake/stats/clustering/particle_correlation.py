@@ -8,7 +8,11 @@ import numpy as np
 from camels_lake import limits
 from camels_lake.box import Box
 from camels_lake.errors import UsageError, check_choice, check_unused
-from camels_lake.kernels.spectra.correlation import correlation_layout, measure_correlation
+from camels_lake.kernels.spectra.correlation import (
+    RESOLVED_CELLS,
+    correlation_layout,
+    measure_correlation,
+)
 from camels_lake.kernels.spectra.spectrum import SpectrumLayout
 from camels_lake.runtime.memory import memory
 from camels_lake.schema.halos import HALO_KINDS
@@ -17,9 +21,7 @@ from camels_lake.stats.clustering.pair_statistic import PairStatistic
 from camels_lake.stats.species import MASSIVE_SPECIES
 from camels_lake.where import parse
 
-# Below this separation, in cells, the mesh blurs the pairs of a halo by more than a few per cent.
-_RESOLVED_CELLS = 4
-_ROUNDING = 1e-6  # of an edge that was meant to lie at that separation
+_ROUNDING = 1e-6  # of an edge that was meant to lie at the least resolved separation
 
 
 @dataclass(frozen=True)
@@ -80,11 +82,12 @@ class ParticleCorrelation:
         self.options.check_box(box)
         is_resolved, [pair] = self._resolved_bins(box), self.points.pairs
         streams, noise = self.points.streams(box, pair, "cpu")
-        edges, multipoles = self.options.edges / box.size, self.options.has_multipoles
-        xi = measure_correlation(
-            streams, self._mesh(box), multipoles, self._layout(box), edges, noise
-        )
-        return np.where(is_resolved, xi if multipoles else xi[0], np.nan)
+        mesh, multipoles = self._mesh(box), self.options.has_multipoles
+        edges = self.options.edges * mesh / box.size
+        xi = measure_correlation(streams, mesh, multipoles, self._layout(box), edges, noise)
+        xi[:, ~is_resolved] = np.nan
+        xi[1:, edges[:-1] == 0] = np.nan  # the mesh loses the directions of the closest pairs
+        return xi if multipoles else xi[0]
 
     def _mesh(self, box: Box) -> int:
         """Return the number of nodes along a side of the mesh."""
@@ -92,7 +95,7 @@ class ParticleCorrelation:
 
     def _least_edge(self, box: Box) -> float:
         """Return the least separation that the mesh resolves, in comoving Mpc/h."""
-        return _RESOLVED_CELLS * box.size / self._mesh(box)
+        return RESOLVED_CELLS * box.size / self._mesh(box)
 
     def _resolved_bins(self, box: Box) -> np.ndarray:
         """Return whether the mesh resolves each bin, or raise a UsageError if it resolves none.
@@ -105,7 +108,7 @@ class ParticleCorrelation:
         if not is_resolved.any():
             raise UsageError(
                 f"A mesh of {self._mesh(box)} resolves separations in {box.label} from "
-                f"{_RESOLVED_CELLS} cells, or {least:.3g} Mpc/h, but no bin lies above that. "
+                f"{RESOLVED_CELLS} cells, or {least:.3g} Mpc/h, but no bin lies above that. "
                 "Choose a finer mesh=, or bins= at larger separations."
             )
         return is_resolved
@@ -113,5 +116,4 @@ class ParticleCorrelation:
     def _layout(self, box: Box) -> SpectrumLayout:
         """Return the passes and threads with which the mesh fits the memory budget."""
         streams, slabs = len(set(self.points.pairs[0])), self.points.slab_count(box)
-        multipoles = self.options.has_multipoles
-        return correlation_layout(self._mesh(box), multipoles, streams, slabs, memory.budget)
+        return correlation_layout(self._mesh(box), streams, slabs, memory.budget)

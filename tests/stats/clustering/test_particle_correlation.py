@@ -8,11 +8,13 @@ from scipy.special import eval_legendre, spherical_jn
 
 import camels_lake as cl
 from camels_lake.kernels.spectra.correlation import correlation_layout
+from camels_lake.runtime.memory import BUDGET_SHARE
 from tests.helpers.clumpy_particles import clumpy_particles
 from tests.helpers.handmade_halos import product_folder, random_halos, write_catalog
 from tests.helpers.handmade_snapshots import A, random_particles
 from tests.helpers.small_lakes import (
     VOLUME,
+    dark_matter,
     ingest_and_open,
     memory_limit,
     particle_reads,
@@ -67,34 +69,33 @@ def from_pairs(first, second, edges):
     return (2 * POLES[:, None] + 1) * found / expected - (POLES[:, None] == 0)
 
 
-def from_modes(positions, weights, mesh, edges):
-    """Return the documented estimator over (pole, bin), in float64 and by quadrature."""
+def from_shifted_meshes(positions, weights, mesh, edges):
+    """Return the documented estimator over (pole, bin), in float64 and without any transform."""
     apart = (positions[..., None] * mesh / SIZE - np.arange(mesh) + mesh / 2) % mesh - mesh / 2
     shares = np.maximum(1 - abs(apart), 0).swapaxes(0, 1)
     grid = np.einsum("p,px,py,pz->xyz", weights, *shares, optimize=True)
-    n = np.stack(np.meshgrid(*[np.fft.fftfreq(mesh)] * 3, indexing="ij")).reshape(3, -1)[:, 1:]
-    noise, length = weights @ weights, np.linalg.norm(n, axis=0)
-    aliases = (np.sinc(n[..., None] + np.arange(-300, 301)) ** 4).sum(axis=2).prod(axis=0)
-    power = abs(np.fft.fftn(grid).ravel()[1:]) ** 2 - noise * aliases
-    power *= np.cos(np.pi / 2 * np.clip(2 * length - 0.3, 0, 1)) ** 2 / np.sinc(n).prod(axis=0) ** 4
-    nodes, node_weights = np.polynomial.legendre.leggauss(16)
-    r = edges[:-1, None] + np.diff(edges)[:, None] * (nodes + 1) / 2
-    volumes = r**2 * node_weights / (r**2 @ node_weights)[:, None]
-    poles = []
-    for pole in POLES:
-        bessel = spherical_jn(pole, r[..., None] * 2 * np.pi * length * mesh / SIZE)
-        sums = bessel @ (power * eval_legendre(pole, n[2] / length))
-        poles.append((2 * pole + 1) * (-1) ** (pole // 2) * (sums * volumes).sum(axis=1))
-    return np.array(poles) / (1 - noise)
+    curvature = sum(np.roll(grid, step, axis) - grid for step in (1, -1) for axis in range(3))
+    sharpened = grid - (1 / 3 + 1.5**2 / 20) / 2 * curvature
+    lags = np.indices((17,) * 3).reshape(3, -1).T - 8
+    pairs = np.array([np.vdot(grid, np.roll(sharpened, lag, (0, 1, 2))) for lag in lags])
+    lengths, radii = np.linalg.norm(lags, axis=1), np.maximum(edges[:, None] * mesh / SIZE, 1e-9)
+    pairs[lengths == 0] -= weights @ weights
+    rise = np.clip((radii - 1.5**2 / 20 / radii - lengths) / 1.5 + 0.5, 0, 1)
+    shells = np.diff(3 * rise**2 - 2 * rise**3, axis=0)
+    excess = (pairs - (POLES[:, None] > 0) / mesh**3) * mesh**3 / (1 - weights @ weights)
+    mu = lags[:, 2] / np.maximum(lengths, 1)
+    sums = (excess * eval_legendre(POLES[:, None], mu)) @ shells.T / shells.sum(axis=1)
+    return (2 * POLES[:, None] + 1) * sums - (POLES[:, None] == 0)
 
 
 @pytest.mark.parametrize("mesh", [12, 13])
-def test_the_estimator_equals_a_direct_sum_over_modes(box, mesh):
+def test_the_estimator_equals_direct_sums_over_the_mesh(box, mesh):
     edges = np.array([0, 8.5, 10, 12.5])
     found = xi_of(box, "gas", bins=edges, mesh=mesh, multipoles=True, redshift_space=True)
-    expected = from_modes(*points("gas", redshift_space=True), mesh, edges)
-    assert_allclose(found, expected, atol=2e-6)
+    expected = from_shifted_meshes(*points("gas", redshift_space=True), mesh, edges)
     assert abs(expected).min() > 2e-4
+    expected[1:, 0] = np.nan
+    assert_allclose(found, expected, atol=2e-6)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_it_agrees_with_counts_of_the_same_pairs(box, options):
     found = xi_of(box, bins=EDGES, mesh=96, multipoles=True, **options)
     assert expected[0, 0] > 1
     assert_allclose(1 + found[0], 1 + expected[0], rtol=0.01)
-    assert_allclose(found[1:] / (1 + found[0]).values, expected[1:] / (1 + expected[0]), atol=0.03)
+    assert_allclose(found[1:] / (1 + found[0]).values, expected[1:] / (1 + expected[0]), 0.02, 0.01)
 
 
 def test_particles_are_crossed_with_a_cut_of_a_catalog_in_either_order(box):
@@ -130,8 +131,11 @@ def test_it_agrees_with_pylians_in_bins_of_many_cells(box):
     expected = sums.T / np.add.reduceat(peer["nodes"], cells - 1)[:-1]
     mesh = int(peer["mesh"])
     found = xi_of(box, "dm", bins=cells * SIZE / mesh, mesh=mesh, multipoles=True)
-    assert_allclose(1 + found[0], 1 + expected[0], rtol=0.01)
-    assert_allclose(found[1:], expected[1:], atol=0.03)
+    assert_allclose(1 + found[0], 1 + expected[0], rtol=0.02)
+    assert_allclose(found[1:], expected[1:], rtol=0.05, atol=0.05)
+    # The difference is mostly Pylians', whose shells are sharp and whose window rings.
+    exact = from_pairs(*[points("dm")] * 2, cells * SIZE / mesh)
+    assert (abs(found - exact).max("r") < abs(expected - exact).max(axis=1) / 2).all()
 
 
 def test_poisson_particles_have_no_correlation_even_in_a_bin_from_zero(lake):
@@ -141,16 +145,25 @@ def test_poisson_particles_have_no_correlation_even_in_a_bin_from_zero(lake):
     assert (abs(found) < 3 / np.sqrt(pairs)).all()  # shot noise would add 0.24 to the first bin
 
 
+def test_the_close_pairs_of_compact_galaxies_stay_out_of_wider_bins(tmp_path):
+    centres = np.array([[1, 2, 3], [10.1, 2.3, 3.7], [15, 14, 17.2]]) * 1000
+    box = single_box_lake(tmp_path, dark_matter(centres.repeat(100, axis=0))).box()
+    found = xi_of(box, "dm", bins=[0, 2, 2.2, 3, 5, 7], mesh=50)
+    assert_allclose(1 + found[0], 99 / 299 * SIZE**3 / (4 / 3 * np.pi * 2**3), rtol=0.01)
+    assert_allclose(found[1:], -1, atol=1e-4)
+
+
 def test_a_plane_wave_gives_its_known_correlation(tmp_path):
     lattice = np.indices((32,) * 3).reshape(3, -1).T / 32
     data = {"PartType0": {"Coordinates": 1000 * SIZE * lattice}}
     data["PartType0"]["Masses"] = (1 + 0.8 * np.cos(2 * np.pi * lattice[:, 2])).astype("f4")
-    edges = np.array([6.3, 6.301])
+    edges = np.array([7, 10])
     found = xi_of(
         single_box_lake(tmp_path, data).box(), "gas", bins=edges, mesh=32, multipoles=True
     )
-    x = 2 * np.pi * edges.mean() / SIZE
-    assert_allclose(found[:, 0], 0.32 * np.array([1, -5, 9]) * spherical_jn(POLES, x), rtol=0.01)
+    r = np.linspace(*edges, 1001)
+    bessel = np.average(spherical_jn(POLES[:, None], 2 * np.pi * r / SIZE), axis=1, weights=r**2)
+    assert_allclose(found[:, 0], 0.8**2 / 2 * np.array([1, -5, 9]) * bessel, rtol=0.01, atol=1e-3)
 
 
 def test_bins_within_four_cells_are_nan(box):
@@ -168,9 +181,9 @@ def test_a_species_without_a_pair_is_nan(tmp_path, species):
 def test_passes_and_threads_do_not_change_the_result(box):
     options = {"cross": "gas", "bins": EDGES, "mesh": 96, "multipoles": True}
     expected = xi_of(box, "matter", **options)
-    budget = correlation_layout(96, True, 2, box.slab_count, 0).bytes + (2 << 20)
-    assert correlation_layout(96, True, 2, box.slab_count, budget).band < 24
-    for limit in (memory_limit(budget), thread_limit(5)):
+    budget = correlation_layout(96, 2, box.slab_count, 0).bytes + (2 << 20)
+    assert correlation_layout(96, 2, box.slab_count, budget).band < 24
+    for limit in (memory_limit(budget / BUDGET_SHARE), thread_limit(5)):
         with limit:
             assert_allclose(xi_of(box, "matter", **options), expected, atol=1e-6)
 
