@@ -61,6 +61,10 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         runs = cl.open_lake(galaxies, cache=False)
         return runs.apply(cl.stats.correlation_function, where=GALAXIES).compute()
 
+    def find_neighbours() -> object:
+        runs = cl.open_lake(galaxies, cache=False).thin(runs=32)
+        return runs.apply(cl.stats.nearest_neighbours, where=GALAXIES).compute()
+
     def ingest() -> None:
         cl.ingest(arena.source, output, progress=False)
         shutil.rmtree(output)
@@ -72,6 +76,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
         "ξ(r) of 1,024 runs": correlate,
+        "kNN-CDFs of 32 runs": find_neighbours,
         "Ingesting snapshots": ingest,
     }
 

@@ -179,11 +179,8 @@ def _merge_candidates(candidates: np.ndarray, count: int, nearest: np.ndarray) -
         d = simd.load(nearest, rank + 3)
         if not simd.bits(least < d):
             continue
-        a, b, c = (
-            simd.load(nearest, rank),
-            simd.load(nearest, rank + 1),
-            simd.load(nearest, rank + 2),
-        )
+        a, b = simd.load(nearest, rank), simd.load(nearest, rank + 1)
+        c = simd.load(nearest, rank + 2)
         for slot in range(count):
             new = simd.load(candidates, slot)
             simd.store(candidates, slot, simd.maximum(new, d))
@@ -191,6 +188,7 @@ def _merge_candidates(candidates: np.ndarray, count: int, nearest: np.ndarray) -
             c = simd.minimum(simd.maximum(new, b), c)
             b = simd.minimum(simd.maximum(new, a), b)
             a = simd.minimum(new, a)
+        least = simd.maximum(least, d)  # no distance that is left is smaller
         simd.store(nearest, rank, a)
         simd.store(nearest, rank + 1, b)
         simd.store(nearest, rank + 2, c)

@@ -195,7 +195,7 @@ def _add_lags(octant: np.ndarray, mesh: int, reach: int, share: int, sums: np.nd
 
 
 def _sum_in_shell(by_length: np.ndarray, low: float, high: float) -> np.ndarray:
-    """Return the sums of `by_length[row, squared length]` over a shell with these edges in cells."""
+    """Return the sums of `by_length[row, squared length]` in a shell with these edges in cells."""
     first = int(max(low - _STEP_WIDTH, 0) ** 2)
     values = by_length[:, first : int((high + _STEP_WIDTH) ** 2)]
     lengths = np.sqrt(first + np.arange(values.shape[1]))

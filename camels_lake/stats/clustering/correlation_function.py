@@ -49,7 +49,8 @@ class CorrelationFunction(_WithMultipoles):
 
     `kind` or `cross` may also be a species of particles: "matter", "gas", "dm", "stars" or "bh".
     They are weighted as in `cl.stats.power_spectrum`, by default by mass, and the same quantity is
-    then estimated from a mesh. A bin with an edge between 0 and four cells is NaN.
+    then estimated from a mesh. A bin with an edge between 0 and four cells is NaN, and so
+    are the higher multipoles of a bin from 0.
 
     Parameters
     ----------
@@ -81,8 +82,8 @@ class CorrelationFunction(_WithMultipoles):
     >>> xi = lake.apply(cl.stats.correlation_function, where=galaxies, bins=[0.5, 2, 5, 10])
     >>> dict(xi.sizes), xi.r.units
     ({'run': 3, 'r': 3}, 'cMpc/h')
-    >>> cl.stats.correlation_function(lake.sel(run="CV_0").box(), "gas", bins=[2, 5, 10]).mesh
-    64
+    >>> cl.stats.correlation_function(lake.sel(run="CV_0").box(), "gas", bins=[2, 5, 10]).species
+    'gas'
     """
 
     _: KW_ONLY
