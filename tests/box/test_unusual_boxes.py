@@ -6,6 +6,7 @@ from scipy.spatial import cKDTree
 
 import camels_lake as cl
 from tests.helpers import handmade_snapshots
+from tests.helpers.built_in_statistics import OF_MESHES
 from tests.helpers.small_lakes import dark_matter, single_box_lake, thread_limit
 
 
@@ -44,7 +45,7 @@ OPTIONS = {
     "star_formation_rate_density": {"source": "gas"},
 }
 OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram"}
-OF_OTHER_INPUTS = {"mesh_spectrum", "published_grids", "published_maps", "published_spectrum"}
+OF_OTHER_INPUTS = {*OF_MESHES, "published_grids", "published_maps", "published_spectrum"}
 OF_OTHER_INPUTS |= {"suppression"}  # which an N-body run does not have
 
 
@@ -57,6 +58,9 @@ def test_every_statistic_finds_nothing_before_the_first_star_and_halo(release_ro
     for name in sorted(set(cl.stats.__all__) - OF_OTHER_INPUTS):
         for box in (hydro, hydro.nbody):
             result = getattr(cl.stats, name)(box, **OPTIONS.get(name, {}))
+            if name == "nearest_neighbours":  # all spheres are empty
+                assert (result.void_probability == 1).all()
+                result = result[["cdf", "objects"]]
             arrays = result.values() if hasattr(result, "data_vars") else [result]
             found = any(np.nan_to_num(array.values).any() for array in arrays)
             assert found == (name in OF_GAS and box is hydro), (name, box)
