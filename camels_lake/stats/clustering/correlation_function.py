@@ -82,7 +82,7 @@ class CorrelationFunction(_WithMultipoles):
     >>> xi = lake.apply(cl.stats.correlation_function, where=galaxies, bins=[0.5, 2, 5, 10])
     >>> dict(xi.sizes), xi.r.units
     ({'run': 3, 'r': 3}, 'cMpc/h')
-    >>> cl.stats.correlation_function(lake.sel(run="CV_0").box(), "gas", bins=[2, 5, 10]).species
+    >>> cl.stats.correlation_function(lake.sel(run="CV_0").box(), "gas", bins=[2, 5, 10]).kind
     'gas'
     """
 
@@ -127,7 +127,7 @@ class CorrelationFunction(_WithMultipoles):
         """Return a correlation function that has all its labels, and NaN for its values."""
         dims, coords, attrs = self.describe(box)
         if self._particles:
-            attrs = self._particles.attrs(box)
+            attrs |= self._particles.attrs(box)
         attrs |= {"long_name": "correlation function", "units": "1"}
         return xr.DataArray(np.nan, coords, dims, "xi", attrs)
 

@@ -123,7 +123,7 @@ class NearestNeighbours:
         }
         attrs: dict[str, Any] = {
             "units": "1",
-            "catalog": self.kind,
+            "kind": self.kind,
             "queries": self.queries,
             "space": "redshift, along z" if self.redshift_space else "real",
         }

@@ -90,7 +90,7 @@ class PaintedPoints:
     def attrs(self) -> dict[str, Any]:
         """The attributes that record this choice on a result."""
         first, second = self.pairs[0]
-        attrs: dict[str, Any] = {
+        attrs = {
             "weight": first.weight,
             "space": "redshift, along z" if self.redshift_space else "real",
             "wind": "counted as stars" if self.wind else "not counted as stars",
@@ -99,8 +99,6 @@ class PaintedPoints:
             attrs |= {"cross": self.cross, "cross_weight": second.weight}
         if self.where:
             attrs["where"] = self.where
-        if self.top:
-            attrs |= {"top": self.top, "by": self.by}
         if isinstance(self.species, str):
             attrs["species"] = self.species
         return attrs

@@ -69,9 +69,14 @@ class ParticleCorrelation:
         return 0
 
     def attrs(self, box: Box) -> dict[str, Any]:
-        """Return the attributes of a box's result. Raises a UsageError if no bin is resolved."""
+        """Return the attributes that the mesh adds. Raises a UsageError if no bin is resolved."""
         self._resolved_bins(box)
-        return self.points.attrs | {"mesh": self._mesh(box), "r_resolved": self._least_edge(box)}
+        attrs: dict[str, Any] = {"mesh": self._mesh(box), "r_resolved": self._least_edge(box)}
+        first, second = self.points.pairs[0]
+        attrs |= {"weight": first.weight, "wind": self.points.attrs["wind"]}
+        if self.points.cross:
+            attrs["cross_weight"] = second.weight
+        return attrs
 
     def memory(self, box: Box) -> int:
         """Return the bytes for the threads and the mesh, or for as much of it as one pass keeps."""

@@ -169,7 +169,7 @@ def test_a_plane_wave_gives_its_known_correlation(tmp_path):
 def test_bins_within_four_cells_are_nan(box):
     found = xi_of(box, "dm", bins=[0, 1, 3.9, 4, 5, 6], mesh=25)
     assert found.notnull().values.tolist() == [False, False, False, True, True]
-    assert (found.mesh, found.r_resolved, found.species) == (25, 4, "dm")
+    assert (found.mesh, found.r_resolved, found.kind, found.weight) == (25, 4, "dm", "Masses")
 
 
 @pytest.mark.parametrize("species", ["stars", "bh"])
