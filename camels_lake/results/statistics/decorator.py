@@ -72,6 +72,7 @@ def statistic(
         Whether a box takes only about a millisecond, so that one task should compute many. Such a
         statistic is fastest if it returns plain NumPy arrays, or a dict of them, for its template
         to label, and if its dataclass has a method `compute_many(boxes)` that returns a list.
+        If some options make it slow, a method `is_brief()` may return False for them.
     on_gpu
         Whether the statistic has the option `device`, which reaches it as "cpu" or "gpu". It must
         return an xarray object, which gains a coordinate `device`. Both devices share its cached

@@ -356,9 +356,9 @@ class BoundStatistic:
 
     @property
     def is_brief(self) -> bool:
-        """Whether one task should compute many boxes. A built-in's options may rule that out."""
-        hook = self._hook("is_brief") if self.statistic.is_built_in else None
-        return hook() if hook else self.statistic.brief
+        """Whether one task should compute many boxes. A method `is_brief` may rule that out."""
+        hook = self._hook("is_brief")
+        return self.statistic.brief and (hook is None or hook())
 
     @property
     def can_compute_many(self) -> bool:

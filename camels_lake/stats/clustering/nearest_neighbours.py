@@ -178,11 +178,13 @@ class NearestNeighbours:
     @cached_property
     def _ranks(self) -> np.ndarray:
         """The option `k` as an array of integers. Raises a UsageError if it is invalid."""
-        ranks: Any = self.k if are_edges(self.k) else [self.k]
-        checked = checked_increasing("The ranks in k=", ranks, 1, limits.NEIGHBOURS.most)
-        for rank in np.asarray(ranks).tolist():
+        given: Any = self.k if are_edges(self.k) else [self.k]
+        ranks = limits.NEIGHBOURS.listed(
+            "k", np.asarray(given) if hasattr(given, "dtype") else given
+        )
+        for rank in ranks:
             limits.NEIGHBOURS.check("k", rank)
-        return checked.astype(np.int64)
+        return checked_increasing("The ranks in k=", ranks, 1, limits.NEIGHBOURS.most).astype(int)
 
     @cached_property
     def _radii(self) -> np.ndarray:

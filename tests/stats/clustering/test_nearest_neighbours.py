@@ -133,7 +133,7 @@ def test_a_subsample_is_seeded_and_as_sparse_as_asked(lake):
     mean = 3000 * 4 / 3 * np.pi * found.r.values**3 / SIZE**3
     assert_allclose(found.void_probability, np.exp(-mean), atol=0.02)
     assert found.objects == 3000
-    assert found.identical(knn(box, **options))
+    assert found.identical(knn(box, k=found.k, radii=found.r, **options))
     assert not found.cdf.equals(knn(box, seed=1, **options).cdf)
 
 
@@ -183,7 +183,7 @@ def test_a_box_with_too_few_objects_for_a_fixed_number_is_nan(lake, fixed, objec
         ({"k": [1, 2.5]}, "whole number"),
         ({"k": [1, 1001]}, "from 1 to 1,000"),
         ({"k": []}, "rising order"),
-        ({"k": range(10**30)}, "rising order"),
+        ({"k": range(10**30)}, "too long"),
         ({"queries": 1e5}, "whole number"),
         ({"seed": -1}, "whole number"),
         ({"kind": "gas"}, "Unknown catalog"),
