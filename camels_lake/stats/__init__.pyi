@@ -22,6 +22,7 @@ from .clustering.correlation_function import (
 )
 from .clustering.mesh_pdf import mesh_pdf as mesh_pdf
 from .clustering.mesh_spectrum import mesh_spectrum as mesh_spectrum
+from .clustering.nearest_neighbours import nearest_neighbours as nearest_neighbours
 from .clustering.power_spectrum import power_spectrum as power_spectrum
 from .gas.igm_temperature import igm_temperature as igm_temperature
 from .gas.ionisation_history import ionisation_history as ionisation_history

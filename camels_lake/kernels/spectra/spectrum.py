@@ -6,7 +6,7 @@ mesh too large for memory is painted several times, keeping one band of k_z each
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Final, NamedTuple
@@ -140,13 +140,27 @@ def binned_power(
     The modes are those of the unnormalised transform, and the sums include bin 0. A field is a
     stream of particles, or anything that gives a mesh's planes when it is sliced.
     """
+    mesh = estimator.mesh
+    sums = np.zeros((len(pairs), mesh, len(estimator.poles), bin_count(mesh) + 1))
+    for low, halves, totals in transformed_bands(fields, estimator, layout):  # noqa: B007 (used below)
+        _bin_band(halves, low, estimator, pairs, sums, layout.threads)
+    return sums.sum(axis=1) / fft_factor(mesh) ** 6, totals
+
+
+def transformed_bands(
+    fields: Sequence[Any], estimator: SpectrumEstimator, layout: SpectrumLayout
+) -> Iterator[tuple[int, np.ndarray, list[float]]]:
+    """Paint the fields, and yield each band of k_z after their transform along y and z.
+
+    An item has the band's first k_z, its modes over (field, shift, x, k_y, k_z), and the total of
+    each mesh. The next band overwrites the modes.
+    """
     if estimator.interlaced and not all(isinstance(field, ParticleStream) for field in fields):
         raise ValueError("A ready-made mesh cannot be interlaced, since it cannot be shifted.")
     mesh, depth = estimator.mesh, estimator.mesh // 2 + 1
     storage = np.empty(
         (len(fields), len(estimator.shifts), mesh * mesh * layout.band), np.complex64
     )
-    sums = np.zeros((len(pairs), mesh, len(estimator.poles), bin_count(mesh) + 1))
     for low in range(0, depth, layout.band):
         width = min(layout.band, depth - low)
         halves = storage[..., : mesh * mesh * width].reshape(*storage.shape[:2], mesh, mesh, width)
@@ -155,8 +169,7 @@ def binned_power(
             for field, pair in zip(fields, halves, strict=True)
             for shift, half in zip(estimator.shifts, pair, strict=True)
         ]
-        _bin_band(halves, low, estimator, pairs, sums, layout.threads)
-    return sums.sum(axis=1) / fft_factor(mesh) ** 6, totals
+        yield low, halves, totals
 
 
 def fft_factor(mesh: int) -> float:
@@ -229,26 +242,35 @@ def _bin_band(
 
     `halves` is over (field, shift, x, k_y, k_z - low), and `sums` over (pair, k_y, multipole, bin).
     """
-    mesh, width = halves.shape[-2:]
-    phase, all_z = shift_phases(mesh)
-    phase_z = all_z[low : low + width].astype(np.complex64)
 
     def bin_rows(ys: slice, buffers: ReusedBuffers) -> None:
         """Transform the modes of a slice of k_y along x, and add their power to `sums`."""
-        buffers.release()
-        part = halves[:, :, :, ys].swapaxes(2, 3)
-        modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
-        modes[:] = part
-        np.fft.fft(modes, axis=3, norm=FFT_NORM, out=modes)
-        if estimator.interlaced:
-            for plain, shifted in modes:
-                phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
-                _interlace(plain, shifted, phase_xy, phase_z)
-        parts = modes[:, 0].view(np.float32)
+        parts = transformed_rows(halves, low, ys, buffers)
         for (first, second, correction), own in zip(pairs, sums, strict=True):
             add_power(parts[first], parts[second], ys.start, low, correction, own)
 
-    thread_for_each(bin_rows, _plane_batches(mesh), threads=threads, scratch=ReusedBuffers)
+    thread_for_each(
+        bin_rows, _plane_batches(estimator.mesh), threads=threads, scratch=ReusedBuffers
+    )
+
+
+def transformed_rows(halves: np.ndarray, low: int, ys: slice, buffers: ReusedBuffers) -> np.ndarray:
+    """Transform a slice of k_y of one of the `transformed_bands` along x, and interlace it.
+
+    The result is over (field, k_y, k_x, k_z - low), as pairs of real numbers, in `buffers`.
+    """
+    buffers.release()
+    part = halves[:, :, :, ys].swapaxes(2, 3)
+    modes = buffers.empty(part.shape, part.dtype)  # (field, shift, k_y, x, k_z)
+    modes[:] = part
+    np.fft.fft(modes, axis=3, norm=FFT_NORM, out=modes)
+    _, shifts, _, mesh, width = modes.shape
+    if shifts > 1:
+        phase, all_z = shift_phases(mesh)
+        phase_xy = np.outer(phase[ys], phase).astype(np.complex64)
+        for plain, shifted in modes:
+            _interlace(plain, shifted, phase_xy, all_z[low : low + width].astype(np.complex64))
+    return modes[:, 0].view(np.float32)
 
 
 @vector_kernel
@@ -287,9 +309,9 @@ def add_power(
         n_y, poles = min(y, mesh - y), sums[y]
         for n_x in range(mesh // 2 + 1):
             # The sign of k_x changes neither the bin nor the window.
-            _add_products(first[row, n_x], second[row, n_x], power)
+            add_products(first[row, n_x], second[row, n_x], power)
             if 0 < n_x < mesh - n_x:
-                _add_products(first[row, mesh - n_x], second[row, mesh - n_x], power)
+                add_products(first[row, mesh - n_x], second[row, mesh - n_x], power)
             across, correction_xy = n_x * n_x + n_y * n_y, correction[n_x] * correction[n_y]
             for z in range(width):
                 n_z = first_z + z
@@ -306,7 +328,7 @@ def add_power(
 
 
 @inline
-def _add_products(one: np.ndarray, other: np.ndarray, power: np.ndarray) -> None:
+def add_products(one: np.ndarray, other: np.ndarray, power: np.ndarray) -> None:
     """Add Re(one conj(other)) to the output `power`, for two lines of (real, imaginary) pairs."""
     for z in range(len(power)):
         real = np.float64(one[2 * z]) * other[2 * z]
