@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from benchmarks import (
+    bispectra,
     catalogs,
     clusters,
     cutouts,
@@ -40,6 +41,8 @@ SUITES = {
     "odd_meshes": spectra.odd_meshes,
     "estimators": spectra.other_estimators,
     "precision": spectra.against_float64,
+    "bispectrum": bispectra.camels_form,
+    "triangles": bispectra.all_triangles,
     "radii": maps.radii,
     "maps": maps.projections,
     "own_maps": maps.without_a_peer,
@@ -78,6 +81,7 @@ PLAN = [
     ("256", "threads", "ingestion catalog_ingestion rockstar spectrum first_spectrum estimators"),
     ("256", "threads", "radii maps grids phases gas cut other_cuts mass_functions relations"),
     ("256", "threads", "parquet_cuts sql trees text verify scida gil"),
+    *((shape, "threads", "bispectrum triangles") for shape in ("256", "32")),
     ("256", "threads", "fine_maps swift zooms mesh_spectra mesh_comparisons"),
     ("256", "threads", "pairs large_pairs"),
     ("32", "threads", "pairs large_pairs"),
