@@ -251,7 +251,7 @@ def test_no_change_leaves_a_stale_answer(walk, seed, where, stride):
     changes = list(walk.changes().items())
     random.Random(seed).shuffle(changes)
     with cl.cluster(workers=1, threads=2) if where == "cluster" else nullcontext():
-        assert len(walk.queries()) == len(BUILT_IN) + 3 + 10 and not walk.stale()
+        assert len(walk.queries()) == len(BUILT_IN) + 4 + 10 and not walk.stale()
         for start in range(0, len(changes), stride):
             for _, change in (step := changes[start : start + stride]):
                 change()
