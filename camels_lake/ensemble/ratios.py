@@ -8,7 +8,7 @@ import xarray as xr
 from camels_lake.ensemble.pairing import check_runs_pair
 from camels_lake.ensemble.reduction import ArrayOrDataset
 from camels_lake.errors import UsageError, listing
-from camels_lake.query.coordinates import GRID_DIMS
+from camels_lake.query.coordinates import GRID_DIMS, TRIANGLE_EDGES
 from camels_lake.query.selections.selection_list import LIST_DIMS
 from camels_lake.query.suite_parts import suite_and_volume
 from camels_lake.results.provenance_attributes import records_provenance
@@ -17,7 +17,6 @@ from camels_lake.schema.products import ROW
 _BIN_TOLERANCE = 1e-9  # relative
 _BOX_DIMS = *LIST_DIMS, *GRID_DIMS
 _OBJECT_COORDS = [*_BOX_DIMS, "id", "start_snapshot", "start_id"]  # which identify a table's row
-_TRIANGLE_EDGES = [f"k{side}_{end}" for side in "123" for end in ("low", "high")]
 _DROPPED_COORDS = ["shot_noise", "device"]  # which describe one term, but not the quotient
 
 
@@ -100,8 +99,7 @@ def _align_terms(above: Any, below: Any) -> tuple[Any, Any]:
     """
     bin_dims = [dim for dim in above.dims if dim in below.dims and dim not in _BOX_DIMS]
     for dim in bin_dims:
-        # A bispectrum's triangles are only numbered, so their shells tell whether they are alike.
-        edges = [name for name in _TRIANGLE_EDGES if name in above.coords and name in below.coords]
+        edges = [name for name in TRIANGLE_EDGES if name in above.coords and name in below.coords]
         names = [dim, *edges] if dim == "triangle" else [dim]
         if not all(_same_bins(above[name], below[name]) for name in names):
             advice = "`cl.ensemble.rebin` gives" if dim == "k" else "Choose or compute"

@@ -17,8 +17,7 @@ from camels_lake.errors import (
 from camels_lake.plot.figures import UNKNOWN_COLOUR, axes_or_new
 from camels_lake.plot.labels import axis_label
 from camels_lake.plot.scales import Limits, Scale, add_colour_bar, check_colour_map, colour_norm
-
-_EDGES = [f"k{side}_{end}" for side in "321" for end in ("low", "high")]
+from camels_lake.query.coordinates import TRIANGLE_EDGES
 
 
 @fill_docstring
@@ -65,7 +64,7 @@ def triangles(
     '$k_3 / k_1$'
     """
     is_array = isinstance(values, xr.DataArray)
-    if not is_array or values.dims != ("triangle",) or not set(_EDGES) <= set(values.coords):
+    if not (is_array and values.dims == ("triangle",) and {*TRIANGLE_EDGES} <= {*values.coords}):
         found = f"an array over {values.dims}" if is_array else f"a {type(values).__name__}"
         raise UsageError(
             f"Draw B or Q of all triangles of shells, over `triangle` alone, not {found}. Choose "
@@ -73,8 +72,10 @@ def triangles(
         )
     check_colour_map(cmap)
     chosen = values.isel(triangle=_has_longest_side(values, k1)).compute()
-    longest = float(chosen.k1[0])
-    left, right, bottom, top = (chosen[name].values / longest for name in _EDGES[:4])
+    longest = float(chosen.k1[0]) if "k1" in chosen.coords else np.nan
+    if np.isnan(longest):  # a shell without modes has no mean k, and nor has a ratio of volumes
+        longest = float(chosen.k1_low[0] + chosen.k1_high[0]) / 2
+    bottom, top, left, right = (chosen[name].values / longest for name in TRIANGLE_EDGES[2:])
     corners = np.transpose([[left, right, right, left], [bottom, bottom, top, top]])
     norm = colour_norm(chosen.values, scale, limits)
     cells = PolyCollection(

@@ -13,6 +13,8 @@ from camels_lake.schema.suites import RELEASE, base_run, hydro_name, known_param
 from camels_lake.store.stored_products import redshift_of
 
 GRID_DIMS = ("run", "snapshot")
+# A bispectrum's triangles are only numbered, so these edges tell whether two have the same bins.
+TRIANGLE_EDGES = tuple(f"k{side}_{end}" for side in "123" for end in ("low", "high"))
 
 _ZOOMS = RELEASE.paired_set
 _ZOOM_COLUMNS = {

@@ -46,7 +46,14 @@ class Triangles(NamedTuple):
         """
         if self.listed is not None:
             return np.array(self.listed, np.int64).reshape(-1, 3)
-        low, high = np.sqrt(np.transpose(self.shells))
-        first, second, third = np.ogrid[: len(low), : len(low), : len(low)]
-        closes = low[first] < high[second] + high[third]
-        return np.argwhere(closes & (first >= second) & (second >= third))
+        return closing_sides(*np.sqrt(np.transpose(self.shells)))
+
+
+def closing_sides(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Return the triples of shells with these rising edges that are wide enough for a triangle.
+
+    They are indices over (triangle, side), from the longest side to the shortest.
+    """
+    first, second, third = np.ogrid[: len(low), : len(low), : len(low)]
+    closes = low[first] < high[second] + high[third]
+    return np.argwhere(closes & (first >= second) & (second >= third))

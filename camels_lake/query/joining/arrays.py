@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError, listing
-from camels_lake.query.coordinates import GRID_DIMS, label_variable
+from camels_lake.query.coordinates import GRID_DIMS, TRIANGLE_EDGES, label_variable
 from camels_lake.query.joining.placement import stretches_of
 from camels_lake.query.joining.variables import (
     Gap,
@@ -101,7 +101,7 @@ def _stacked(
     by_name = holders_of(members)
     for name, holders in by_name.items():  # first, since unlike bins explain any other difference
         is_index = name not in labels and holders[0].variables[name].dims == (name,)
-        if is_index and not is_shared(name, holders):
+        if (is_index or name in TRIANGLE_EDGES) and not is_shared(name, holders):
             raise unlike_bins_error(name, holders)
     for name, holders in by_name.items():
         first, is_data = holders[0].variables[name], name in holders[0].data_names

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.errors import UsageError
-from camels_lake.query.coordinates import labels_match
+from camels_lake.query.coordinates import TRIANGLE_EDGES, labels_match
 from camels_lake.query.joining.attributes import joined_attrs
 from camels_lake.query.joining.placement import Part, Stretch, has_gaps, placed
 
@@ -76,6 +76,11 @@ def unlike_bins_error(dim: Hashable, members: Sequence[Member]) -> UsageError:
         return f"{member.name} has {len(labels):,}, from {' to '.join(ends) or 'none'}"
 
     other = next(member for member in members if not is_shared(dim, [members[0], member]))
+    if dim == "triangle" or dim in TRIANGLE_EDGES:
+        return UsageError(
+            f"The triangles of {members[0].name} and {other.name} have different shells, since a "
+            "number of shells follows the size of the box. Give bins= the same edges in h/Mpc."
+        )
     problem = f"The bins of {dim} differ: {describe(members[0])}, and {describe(other)}."
     if dim == "k":
         return UsageError(

@@ -73,7 +73,7 @@ class Bispectrum:
         the Nyquist frequency. Or they are over ``triangle``, with the mean wavenumbers ``k1`` >=
         ``k2`` >= ``k3`` of its shells, and their edges ``k1_low``, ``k1_high`` and so on. A list
         of species adds the first dimension ``species``. The coordinate ``triangles`` is the number
-        of ordered triples of modes in each value.
+        of ordered triples of modes in each value, and B is NaN where it is 0.
 
     See Also
     --------

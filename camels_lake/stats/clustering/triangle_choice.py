@@ -10,7 +10,7 @@ import numpy as np
 from camels_lake import limits
 from camels_lake.errors import UsageError, check_units, is_number, short_repr
 from camels_lake.kernels.bispectra.bispectrum import TriangleCounts
-from camels_lake.kernels.bispectra.triangles import Shell, Triangles, squared_edges
+from camels_lake.kernels.bispectra.triangles import Shell, Triangles, closing_sides, squared_edges
 from camels_lake.stats.bins import Bins, are_edges, checked_increasing
 
 Numbers = float | Sequence[float] | np.ndarray
@@ -79,18 +79,24 @@ class AllTriangles:
         return Triangles(tuple(map(Shell, squares[:-1], squares[1:])))
 
     def layout(self, mesh: int, size: float, counts: TriangleCounts) -> Layout:
-        """Return the dimension `triangle`, without the triangles of shells that have no modes."""
-        numbers, fundamental = np.flatnonzero(counts.triangles), 2 * np.pi / size
+        """Return the dimension `triangle`. Edges in h/Mpc give every box the same triangles."""
+        fundamental, measured = 2 * np.pi / size, self.triangles(mesh, size).sides()
         edges, means = self._edges(mesh, size) * fundamental, counts.mean_n * fundamental
-        if not len(numbers):
+        if not counts.triangles.any():
             raise UsageError(
                 f"No modes form a triangle in the shells from {edges[0]:.4g} to {edges[-1]:.4g} "
                 f"h/Mpc. The longest wave of this box has k = {fundamental:.4g} h/Mpc. Choose "
                 "wider bins."
             )
-        dim = "triangle"
+        if self._has_edges:
+            sides = closing_sides(edges[:-1] * (1 + _ROUNDING), edges[1:])
+        else:
+            sides = measured[counts.triangles > 0]
+        number_of_sides = np.full((len(means),) * 3, -1)
+        number_of_sides[tuple(measured.T)] = np.arange(len(measured))
+        dim, numbers = "triangle", number_of_sides[tuple(sides.T)]
         coords: dict[str, Any] = {dim: (dim, np.arange(len(numbers)), {"long_name": dim})}
-        for name, shells in zip(_SIDES, self.triangles(mesh, size).sides()[numbers].T, strict=True):
+        for name, shells in zip(_SIDES, sides.T, strict=True):
             coords |= {
                 name: (dim, means[shells], _wavenumber_attrs(name)),
                 f"{name}_low": (dim, edges[shells], _wavenumber_attrs("lower edge of the shell")),
@@ -100,12 +106,17 @@ class AllTriangles:
                     _wavenumber_attrs("upper edge of the shell"),
                 ),
             }
-        coords["triangles"] = dim, counts.triangles[numbers], _COUNT_ATTRS
+        coords["triangles"] = dim, np.append(counts.triangles, 0)[numbers], _COUNT_ATTRS
         return Layout((dim,), numbers, coords)
+
+    @property
+    def _has_edges(self) -> bool:
+        """Whether `bins` lists edges in h/Mpc, and not a number of shells."""
+        return self.bins is not None and are_edges(self.bins)
 
     def _edges(self, mesh: int, size: float) -> np.ndarray:
         """Return the shells' edges in units of the fundamental frequency."""
-        if self.bins is not None and are_edges(self.bins):
+        if self._has_edges:
             return np.array(self.bins, float) * size / (2 * np.pi)
         # Past two thirds of the Nyquist frequency, the mesh's aliases form triangles of their own.
         span = max(1, min(mesh // 3, limits.SHELL_REACH.most) - 1)

@@ -12,7 +12,7 @@ import camels_lake as cl
 from camels_lake.kernels.bispectra import bispectrum as kernels
 from camels_lake.kernels.bispectra import cpu_products, triangle_sums
 from tests.helpers import reference_statistics as plain
-from tests.helpers.handmade_snapshots import BOX, COSMOLOGY, A
+from tests.helpers.handmade_snapshots import BOX, COSMOLOGY, A, run_folder, write_snapshot
 from tests.helpers.reference_bispectra import (
     PYLIANS_CASE,
     closed_triangles,
@@ -68,6 +68,8 @@ def assert_is_direct_sum(result, modes, edges):
 )
 def test_all_triangles_are_the_direct_sums_over_closed_triangles(box, mesh, edges, options):
     result = bispectrum(box, mesh=mesh, bins=np.multiply(edges, FUNDAMENTAL), **options)
+    assert_array_equal(result.B.isnull(), result.triangles == 0)
+    result = result.sel(triangle=result.triangles > 0)
     points = plain.positions_and_masses(DATA, options.get("species", "matter"))
     order = 2 if options else 3
     modes = plain.contrast_modes(*points, mesh, order, options.get("interlaced", False))
@@ -270,6 +272,28 @@ def test_the_triangles_of_boxes_of_two_sizes_are_not_divided(box, tmp_path):
     larger = single_box_lake(tmp_path, DATA, header={"BoxSize": 2 * BOX}).box()
     with pytest.raises(cl.UsageError, match="differ along triangle"):
         cl.ensemble.ratio(bispectrum(box, mesh=12), bispectrum(larger, mesh=12))
+
+
+def test_two_volumes_have_the_same_triangles_or_are_not_joined(tmp_path):
+    for volume, size in (("L25n256", BOX), ("L50n512", 2 * BOX)):
+        folder = run_folder(tmp_path / "release", "CV_0", volume=volume)
+        write_snapshot(folder, DATA, header={"BoxSize": size})
+    cl.ingest(tmp_path / "release", tmp_path / "lake")
+    both = cl.open_lake(tmp_path / "lake", volume=["L25n256", "L50n512"]).sel(snapshot=61)
+    with pytest.raises(cl.UsageError, match="different shells"):
+        both.apply(bispectrum, mesh=12)
+
+    edges = np.array([0.4, 0.9, 1.2, 2, 3]) * FUNDAMENTAL  # the smaller box's first shell is empty
+    result = both.apply(bispectrum, mesh=12, bins=edges).sel(run="CV_0").compute()
+    assert result.k1_low.dims == ("triangle",)
+    small, large = (result.isel(volume=n) for n in (0, 1))
+    assert_array_equal(small.B.isnull(), small.triangles == 0)
+    assert ((small.triangles == 0) & (large.triangles > 0)).any()
+    modes = plain.contrast_modes(*plain.positions_and_masses(DATA, "matter"), 12, 3)
+    small = small.sel(triangle=small.triangles > 0)
+    assert_is_direct_sum(small, modes, edges_of(small))
+    ratio = cl.ensemble.ratio(*(result.Q.isel(volume=n) for n in (0, 1)))
+    assert np.isfinite(cl.plot.triangles(ratio).get_xlim()).all()
 
 
 @pytest.mark.slow
