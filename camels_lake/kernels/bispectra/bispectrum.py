@@ -36,6 +36,7 @@ from camels_lake.runtime.threads import cores, may_block_pool, thread_map
 
 _NODE_BYTES, _EVEN_NODE_BYTES = 4, 1  # float32 at all nodes, or float64 at an eighth of them
 _ZERO_MODE = (0,) * 9  # its index in a series
+_ROUNDING = 1e-12
 
 
 class BispectrumJob(NamedTuple):
@@ -114,12 +115,13 @@ def measure_bispectrum(
     """Return the bispectrum of the density contrast of particles, and the power of its shells.
 
     `modes_of` returns a stream's `contrast_modes` on the device. Everything is NaN if the weights
-    sum to zero.
+    sum to zero, or if removing shot noise leaves nothing, since fewer than three points have any.
     """
     triangles, counts = job.triangles, triangle_counts(job.triangles)
+    undefined = Measurement(counts.triangles * np.nan, counts.modes * np.nan)
     contrast = series_of_modes(modes_of(stream), device)
     if np.isnan(float(contrast[_ZERO_MODE])):
-        return Measurement(counts.triangles * np.nan, counts.modes * np.nan)
+        return undefined
     sides = triangles.sides()
     sums = _triangle_sums(triangles, [contrast], sides, device)
     power = power_series(contrast, contrast, device)
@@ -127,6 +129,8 @@ def measure_bispectrum(
         # A product of three modes has terms in which two or all three particles are the same.
         # Those with two are a mode of the squared weights times one of the weights.
         squares, cubes, squared_stream = _weight_moments(stream)
+        if abs(1 - 3 * squares + 2 * cubes) < _ROUNDING:  # the weight of all distinct triples
+            return undefined
         paired = power
         if squared_stream is not None:
             paired = power_series(

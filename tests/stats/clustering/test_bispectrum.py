@@ -194,6 +194,13 @@ def test_without_shot_noise_only_triples_of_different_particles_count(tmp_path, 
         assert found_q == pytest.approx(expected / (p1 * p2 + p2 * p3 + p3 * p1), rel=2e-3)
 
 
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_without_shot_noise_a_bispectrum_needs_three_points(tmp_path, count):
+    box = single_box_lake(tmp_path, plain.sample_box(gas=count, dm=count, stars=0, bh=0)).box()
+    result = bispectrum(box, ["gas", "dm"], mesh=12, remove_shot_noise=True)
+    assert (result.to_array().isnull() == (count < 3)).all()
+
+
 def lattice_with_density(root, contrast):
     """Return a box with a particle at each node of a mesh, whose mass is 1 + `contrast`."""
     nodes = np.indices(contrast.shape).reshape(3, -1).T * BOX / len(contrast)
