@@ -253,7 +253,9 @@ class PairCounts(_WithMultipoles):
         dims, coords, attrs = self.describe(box)
         is_weighted = self.weight or self.cross_weight
         name, units = ("weighted pairs", "unknown") if is_weighted else ("pairs", "1")
-        found = xr.DataArray(np.nan, coords, dims, attrs={"long_name": name, "units": units})
+        found = xr.DataArray(
+            np.nan, coords, dims, attrs=attrs | {"long_name": name, "units": units}
+        )
         expected = xr.Variable(dims[-1], np.full(found.shape[-1], np.nan), found.attrs)
         expected.attrs["long_name"] = f"{name} of random points"
         return xr.Dataset({"DD": found, "RR": expected}, attrs=attrs)

@@ -47,7 +47,7 @@ class ParticleCorrelation:
                 cut = {"where": sample.where, "top": sample.top, "by": sample.by}
                 _ = sample.cut, parse(sample.weight)  # parsing them is the check
             else:
-                check_unused(options, f"{prefix}where {prefix}top {prefix}by", "on particles")
+                _check_no_cut(options, prefix)
         if all(sample.kind in HALO_KINDS for sample in options.samples):
             return None
         if mesh is not None:
@@ -122,3 +122,16 @@ class ParticleCorrelation:
         """Return the passes and threads with which the mesh fits the memory budget."""
         streams, slabs = len(set(self.points.pairs[0])), self.points.slab_count(box)
         return correlation_layout(self._mesh(box), streams, slabs, memory.budget)
+
+
+def _check_no_cut(options: PairStatistic, prefix: str) -> None:
+    """Raise a UsageError if the sample of particles whose options have this prefix is cut."""
+    other, other_prefix = (options.kind, "") if prefix else (options.cross, "cross_")
+    for name in ("where", "top", "by"):
+        # A power spectrum's `where` cuts the catalog on either side, so users expect that here.
+        if other in HALO_KINDS and getattr(options, prefix + name) is not None:
+            raise UsageError(
+                f"{prefix}{name}= has no effect on particles. To choose among the {other}, pass "
+                f"{other_prefix}{name}=."
+            )
+        check_unused(options, prefix + name, "on particles")

@@ -250,3 +250,9 @@ def test_results_can_be_summarised_drawn_and_saved(lake, tmp_path):
 def test_bad_options_are_refused(box, options, message):
     with pytest.raises(cl.UsageError, match=message):
         cl.stats.pair_counts(box, **options)
+
+
+def test_each_variable_of_the_counts_says_which_pairs_it_has(box):
+    counts = cl.stats.pair_counts(box, where="id < 9", pi_max=PI_MAX, redshift_space=True)
+    for each in (counts.DD, counts.RR):
+        assert (each.attrs["where"], each.pi_max, each.space) == ("id < 9", 4, "redshift, along z")

@@ -207,6 +207,7 @@ def test_a_sweep_is_lazy_has_a_task_for_each_box_and_shares_its_bins_with_catalo
         ({"kind": "gas", "where": "Masses > 0"}, "no effect on particles"),
         ({"kind": "halos", "cross": "gas", "cross_top": 3}, "no effect on particles"),
         ({"kind": "halos", "cross": "gas", "top": 3}, "go together"),
+        ({"kind": "gas", "cross": "halos", "where": "id < 3"}, "halos, pass cross_where="),
         ({"kind": "halos", "mesh": 32}, "no effect on catalogs"),
         ({"kind": "gas", "wind": False}, "no effect unless"),
         ({"kind": "gas", "weight": "Density"}, "is a density"),
