@@ -162,8 +162,9 @@ class MeshTransform:
     axis, since the others are their mirror images. `nodes` is the number that it has.
     """
 
-    def __init__(self, side: int, example: Any, xp: Any) -> None:
+    def __init__(self, side: int, example: Any, device: ArrayDevice) -> None:
         """Put the matrices of the transform on the device."""
+        xp, self._block_nodes = device.xp, device.block_nodes
         self._parts, self._quarter, self._xp = 2 * len(example), side // 4, xp
         self.nodes, self.dtype = self._parts * self._quarter, example.dtype
         waves = _waves(side, self.dtype)[: self._parts]
@@ -177,11 +178,20 @@ class MeshTransform:
         The ends of the slice `xs` are multiples of 4, or the number of nodes.
         """
         xp, count, parts = self._xp, shell.reach // 2 + 1, self._parts
-        lengths = _squared_lengths(count, xp)
-        inside = ((lengths >= shell.start) & (lengths < shell.stop)).astype(self.dtype)
-        amplitudes = (up_to(series, shell.reach) * inside).reshape(parts, count, -1)
-        sums = self._to_nodes[:, xs.start // parts : xs.stop // parts, :count] @ amplitudes
-        return (self._signs @ sums.swapaxes(0, 1)).reshape(-1, parts, count, parts * count)
+        lengths, series = _squared_lengths(count, xp), up_to(series, shell.reach)
+        to_nodes = self._to_nodes[:, xs.start // parts : xs.stop // parts]
+        planes = xp.empty((to_nodes.shape[1], parts, parts, count, parts * count), self.dtype)
+        # A few j of y at a time stay in the cache, and need fewer j of x the farther out they are.
+        step = max(1, self._block_nodes // (parts**3 * count**2))
+        for first in range(0, count, step):
+            depth = Shell(0, shell.stop - (2 * first) ** 2).reach // 2 + 1
+            block = np.s_[:, :, :depth, :, :, first : first + step]
+            inside = (lengths[block] >= shell.start) & (lengths[block] < shell.stop)
+            amplitudes = series[block] * inside.astype(self.dtype)
+            sums = to_nodes[:, :, :depth] @ amplitudes.reshape(parts, depth, -1)
+            values = self._signs @ sums.swapaxes(0, 1)
+            planes[:, :, :, block[-1]] = values.reshape(*planes.shape[:3], -1, parts * count)
+        return planes.reshape(-1, parts, count, parts * count)
 
     def to_values(self, planes: Any, out: Any) -> None:
         """Transform some of `shell_along_x` along y and z, and write the values to a flat array."""

@@ -25,7 +25,7 @@ _PLANES_AT_ONCE = 128  # that are held between the transforms along x and along 
 _LARGEST_FOR_ONE_THREAD = 160  # the side of a mesh; threads share the planes of a larger one
 _PAIRS_AT_ONCE = 8  # a small mesh takes many short calls, so more threads would wait for the GIL
 # A mesh must be this much smaller than the last to be worth transforming the shells again.
-_WORTHWHILE_RATIO = 0.6
+_WORTHWHILE_RATIO = 0.45
 
 
 class ShellField(NamedTuple):
@@ -68,7 +68,7 @@ def _mean_products(
     device: ArrayDevice,
 ) -> np.ndarray:
     """Return the mean product of each triple of fields, on one mesh of this side."""
-    transform = MeshTransform(mesh, series[0], device.xp)
+    transform = MeshTransform(mesh, series[0], device)
     product_sums, total = device.product_sums(sides), np.zeros(len(sides))
 
     def add_block(xs: slice, values: Any, nodes: int) -> np.ndarray:
@@ -123,7 +123,7 @@ def _pair_sums(
     `pair` has the fields of the other two sides, or one field for both.
     """
     parts, count = 2 * len(third), third.shape[-1]
-    transform = MeshTransform(mesh, third, device.xp)
+    transform = MeshTransform(mesh, third, device)
     planes = device.xp.empty((transform.nodes, parts, count, parts * count), third.dtype)
 
     def transform_product(xs: slice, values: Any, nodes: int) -> None:
