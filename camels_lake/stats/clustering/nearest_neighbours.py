@@ -13,7 +13,12 @@ from camels_lake.box import Box
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_choice, check_flags, short_repr
 from camels_lake.kernels.spatial.spheres import count_filled_spheres, counting_bytes
-from camels_lake.kernels.spatial.tree import BoundingBoxTree, build_tree, tree_bytes
+from camels_lake.kernels.spatial.tree import (
+    BYTES_PER_POINT,
+    BoundingBoxTree,
+    build_tree,
+    tree_bytes,
+)
 from camels_lake.results import statistic
 from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
 from camels_lake.stats.bins import are_edges, checked_increasing
@@ -21,7 +26,8 @@ from camels_lake.stats.clustering.weighted_halos import WeightedHalos
 from camels_lake.stats.whole_box import check_size_known, check_whole_box
 
 _DEFAULT_RADII = np.geomspace(0.1, 10, 41)  # in Mpc/h, and the same for every volume
-_BATCH_QUERIES = 1 << 20  # query points that are in memory at a time
+_BATCH_QUERIES = 1 << 20  # query points that are searched at a time
+_KEPT_BATCHES = 2  # whose trees stay in memory for the next run
 
 _VARIABLES = {
     "cdf": (("k", "r"), "kNN-CDF"),
@@ -144,7 +150,9 @@ class NearestNeighbours:
     def memory(self, box: Box) -> int:
         """Return the bytes that the positions, their tree and the query points' tree need."""
         rows = box.catalog_columns(self.kind).rows
-        trees = 2 * tree_bytes(rows) + tree_bytes(min(self.queries, _BATCH_QUERIES))
+        batch = min(self.queries, _BATCH_QUERIES)
+        kept = BYTES_PER_POINT * min(self.queries - batch, _KEPT_BATCHES * batch)
+        trees = 2 * tree_bytes(rows) + tree_bytes(batch) + kept
         return trees + counting_bytes(len(self._radii), int(self._ranks[-1]))
 
     def compute(self, box: Box) -> dict[str, np.ndarray]:
@@ -178,10 +186,7 @@ class NearestNeighbours:
     @cached_property
     def _ranks(self) -> np.ndarray:
         """The option `k` as an array of integers. Raises a UsageError if it is invalid."""
-        given: Any = self.k if are_edges(self.k) else [self.k]
-        ranks = limits.NEIGHBOURS.listed(
-            "k", np.asarray(given) if hasattr(given, "dtype") else given
-        )
+        ranks = limits.NEIGHBOURS.listed("k", _one_or_several(self.k))
         for rank in ranks:
             limits.NEIGHBOURS.check("k", rank)
         return checked_increasing("The ranks in k=", ranks, 1, limits.NEIGHBOURS.most).astype(int)
@@ -189,8 +194,7 @@ class NearestNeighbours:
     @cached_property
     def _radii(self) -> np.ndarray:
         """The option `radii` as an array, in Mpc/h. Raises a UsageError if it is invalid."""
-        given: Any = _DEFAULT_RADII if self.radii is None else self.radii
-        given = given if are_edges(given) else [given]
+        given = _one_or_several(_DEFAULT_RADII if self.radii is None else self.radii)
         radii = checked_increasing("The radii", given, 1, limits.BINS.most)
         if radii[0] < 0:
             raise UsageError(
@@ -222,7 +226,14 @@ class NearestNeighbours:
 nearest_neighbours = statistic(NearestNeighbours, id="nearest_neighbours", version=1)
 
 
-@lru_cache(maxsize=2)
+def _one_or_several(values: Any) -> Any:
+    """Return an option as a sequence. It may be one number, such as an item of a coordinate."""
+    if hasattr(values, "dtype"):
+        return np.atleast_1d(np.asarray(values))
+    return values if are_edges(values) else [values]
+
+
+@lru_cache(maxsize=_KEPT_BATCHES)
 def _query_tree(seed: int, first: int, last: int) -> BoundingBoxTree:
     """Return the tree of a seed's random points from number `first` to `last`, in a box of side 1.
 

@@ -1,6 +1,7 @@
 """kNN-CDFs, the void probability and counts in spheres, against cKDTree and Poisson's law."""
 
 import importlib
+import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -209,3 +210,21 @@ def test_a_sweep_of_two_suites_is_summarised_drawn_and_saved(tmp_path):
     assert axes.get_xlabel().startswith("radius")
     found.to_netcdf(tmp_path / "knn.nc")
     assert_array_equal(xr.load_dataset(tmp_path / "knn.nc").cdf, found.cdf)
+
+
+def test_a_rank_and_a_radius_may_be_items_of_a_result(lake):
+    box = lake.sel(run=next(iter(CATALOGS))).box()
+    whole = cl.stats.nearest_neighbours(box, radii=[2, 4], queries=300)
+    one = cl.stats.nearest_neighbours(box, k=whole.k[1], radii=whole.r[1], queries=300)
+    assert one.cdf.item() == whole.cdf.sel(k=2, r=4) > 0
+
+
+@pytest.mark.slow
+def test_the_declared_memory_is_enough_for_many_batches_of_queries(lake):
+    box, options = lake.sel(run="CV_2").box(), {"queries": 3 << 20, "radii": 0.1, "seed": 7}
+    knn(box, queries=10)  # which loads the kernels
+    tracemalloc.start()
+    knn(box, **options)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < knn.definition(**options).memory(box)
