@@ -1,5 +1,7 @@
 """The parameters that the statistics of maps and grids share."""
 
+from camels_lake.docstrings.statistics import MAP_OPTIONS
+
 FIELD = """\
 Maps or grids: one field of a lake's maps, grids or stamps, computed or published; any other
 DataArray; a NumPy, memory-mapped, Dask or CuPy array; or the path of a .npy file.
@@ -30,13 +32,27 @@ window
     one for each field. By default it is "cic" for a lake's meshes of that kernel, and else "none".
 """
 
-PDF = """\
-limits
-    The lowest and the highest edge, if `bins` is a number. By default they span the finite
-    values, which needs an array that is not lazy.
+BIN_SCALES = """\
 log
     Whether a number of bins is spaced evenly in the logarithm. By default it is if no value or
     limit is negative, and the positive ones span more than a factor of 30.
 per_dex
     Whether to divide by the width of a bin in log10, rather than by its width in the field's units.
 """
+
+PDF = f"""\
+limits
+    The lowest and the highest edge, if `bins` is a number. By default they span the finite
+    values, which needs an array that is not lazy.
+{BIN_SCALES}"""
+
+OF_A_BOX = f"""\
+field
+    One name, as for `cl.stats.maps`: a named map such as "Mgas" or "T", or a particle field with a
+    `weight`.
+ndim
+    2 for the box's maps, or 3 for its grid, which has no `slabs`, `axis` or `depth`.
+published
+    Whether to read the meshes of the CAMELS Multifield Dataset, in place of the particles.
+    Options that those files cannot honour, such as another `kernel`, are then refused.
+{MAP_OPTIONS}"""

@@ -97,8 +97,7 @@ width
     needs a `center`.
 """
 
-MAPS = f"""\
-{MAP_FIELDS}\
+MAP_OPTIONS = f"""\
 pixels
     The number of pixels along each side. The default is one for each mean particle spacing.
 slabs
@@ -113,6 +112,8 @@ depth
     The extent of the region along the line of sight, in comoving Mpc/h. The default is its width.
     It needs a `center`.
 {WEIGHTING}{_DEVICE}"""
+
+MAPS = MAP_FIELDS + MAP_OPTIONS
 
 GRIDS = f"""\
 fields

@@ -19,6 +19,8 @@ from .clustering.correlation_function import pair_counts as pair_counts
 from .clustering.correlation_function import (
     projected_correlation_function as projected_correlation_function,
 )
+from .clustering.field_statistics import field_pdf as field_pdf
+from .clustering.field_statistics import field_spectrum as field_spectrum
 from .clustering.mesh_pdf import mesh_pdf as mesh_pdf
 from .clustering.mesh_spectrum import mesh_spectrum as mesh_spectrum
 from .clustering.power_spectrum import power_spectrum as power_spectrum

@@ -20,8 +20,8 @@ def built_in_statistic(name: object) -> Statistic:
     if not isinstance(found, Statistic):
         if inspect.isfunction(found):
             raise UsageError(
-                f"The statistic {name!r} takes maps or grids, and not a box. Compute `maps` or "
-                f"`grids`, and pass one of their fields to cl.stats.{name} in Python."
+                f"The statistic {name!r} takes maps or grids, and not a box. For those of a "
+                f"lake, use field_spectrum or field_pdf, or call cl.stats.{name} in Python."
             )
         check_choice("statistic", name, built_in_statistics())
     assert isinstance(found, Statistic)

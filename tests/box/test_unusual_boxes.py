@@ -37,6 +37,8 @@ def test_the_radius_of_a_particle_a_rounding_error_outside_the_box(tmp_path):
 
 
 OPTIONS = {
+    "field_pdf": {"field": "Mstar", "pixels": 3, "bins": [1, 1e15]},
+    "field_spectrum": {"field": "Mstar", "pixels": 3},
     "maps": {"fields": "Mstar", "pixels": 3},
     "grids": {"fields": "Mstar", "pixels": 3},
     "stamps": {"fields": "Mstar", "pixels": 3},

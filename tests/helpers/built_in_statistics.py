@@ -7,6 +7,8 @@ BIG = {"where": "Group_M_Crit200 > 1e13"}
 OPTIONS = {
     "aperture_sum": BIG | {"members": True},
     "compton_y": BIG,
+    "field_pdf": {"field": "Mgas", "pixels": 4, "ndim": 3, "bins": [1e3, 1e10, 1e15]},
+    "field_spectrum": {"field": "Mtot", "cross": "Mgas", "pixels": 4},
     "galaxy_overdensity": {"rank": 2, "limits": (1e7, 1e15), "bins": 3},
     "grids": {"fields": "Mgas", "pixels": 4},
     "maps": {"fields": ["Mtot", "T"], "pixels": 4},

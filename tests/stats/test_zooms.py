@@ -287,6 +287,8 @@ def test_cutouts_are_counted_before_they_are_divided_among_passes(one):
 AROUND_HALOS = {"aperture_sum", "compton_y", "contamination", "match_halos", "profiles", "stamps"}
 OF_OTHER_INPUTS = {*OF_MESHES, "subhalo_temperatures"}
 OPTIONS = {
+    "field_pdf": {"field": "Mgas", "pixels": 4, "bins": [1e3, 1e15]},
+    "field_spectrum": {"field": "Mgas", "pixels": 4},
     "maps": {"fields": "Mgas", "pixels": 4},
     "grids": {"fields": "Mgas", "pixels": 4, "center": (1, 1, 1), "width": 200},
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupMass", "limits": (1e8, 1e16)},

@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import check_flags, refusing_unknown_options
+from camels_lake.errors import UsageError, check_flags, refusing_unknown_options
 from camels_lake.results import derived_from
 from camels_lake.stats.bins import Bins
 from camels_lake.stats.clustering.mesh_arrays import (
@@ -91,6 +91,11 @@ def compare_meshes(
     """
     check_flags({"paired": paired, "contrast": contrast}, "paired contrast")
     given = open_meshes("compare_meshes", {"model": model, "truth": truth}, ndim, paired=paired)
+    if all(each.is_of_lake for each in given) and given[0].units != given[1].units:
+        raise UsageError(
+            f"The model is in {given[0].units} and the truth in {given[1].units}, so their PDFs "
+            "cannot share bins. For the cross spectrum of two fields, use cl.stats.mesh_spectrum."
+        )
     options: Any = {"size": size, "contrast": contrast, "periodic": periodic, "window": window}
     spectra = MeshSpectra(given, **options)
     edges = _edges(given, contrast, bins, limits, log)

@@ -60,6 +60,11 @@ class Meshes:
         return self.array.chunks is not None
 
     @property
+    def is_of_lake(self) -> bool:
+        """Whether these are a lake's maps, grids or stamps, with the attributes that those have."""
+        return "kernel" in self.array.attrs
+
+    @property
     def variable(self) -> xr.Variable:
         """The values with the pixels' dimensions last, under names that all meshes share."""
         ordered = self.array.variable.transpose(*self.other_dims, *self.pixel_dims)

@@ -74,10 +74,29 @@ def _check_shape(meshes: Meshes, first: Meshes) -> None:
     limit.check("The number of pixels along a side", meshes.sides[0])
 
 
+def check_same_pixels(first: Meshes, second: Meshes) -> None:
+    """Raise a UsageError if two of a lake's meshes have their pixels in different places.
+
+    A cross spectrum pairs the pixels by position, so any shift between them would lower it.
+    """
+    if not (first.is_of_lake and second.is_of_lake):
+        return
+    for dims in zip(first.pixel_dims, second.pixel_dims, strict=True):
+        if dims[0] in first.array.coords and dims[1] in second.array.coords:
+            own, other = first.array[dims[0]].values, second.array[dims[1]].values
+            if not np.allclose(own, other, 0, _ROUNDING * np.ptp(own)):
+                raise UsageError(
+                    f"{first.subject} has its first pixel at {dims[0]} = {own[0]:g}, and its "
+                    f"counterpart at {other[0]:g}, or in another order. A cross spectrum needs the "
+                    'same pixels in both: grids of the kernel "cic" lie half a voxel from all '
+                    "others. To pair them all the same, pass the .values of one."
+                )
+
+
 def _stated_geometry(meshes: Meshes, periodic: bool | None) -> Geometry:
     """Return what the coordinates and attributes of some meshes say about them."""
     array, side = meshes.array, meshes.sides[0]
-    attrs, is_ours = array.attrs, "kernel" in array.attrs
+    attrs, is_ours = array.attrs, meshes.is_of_lake
     volumes = np.ravel(array.coords.get("volume", [])).astype(str)
     box_sizes = set(filter(math.isfinite, map(nominal_box_size, volumes)))
     if attrs.get("periodic") and len(box_sizes) > 1:  # as after xr.concat

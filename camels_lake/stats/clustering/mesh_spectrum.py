@@ -25,7 +25,11 @@ from camels_lake.stats.clustering.mesh_arrays import (
     for_each_mesh,
     open_meshes,
 )
-from camels_lake.stats.clustering.mesh_geometry import resolve_geometry, warn_of_edges
+from camels_lake.stats.clustering.mesh_geometry import (
+    check_same_pixels,
+    resolve_geometry,
+    warn_of_edges,
+)
 from camels_lake.stats.clustering.power_spectrum import spectrum_labels
 
 _WINDOWS = {"none": 0} | ORDERS
@@ -128,6 +132,7 @@ class MeshSpectra:
         """
         used = sorted({number for pair in pairs for number in pair})
         meshes = [self._meshes[number] for number in used]
+        check_same_pixels(meshes[0], meshes[-1])
         side, ndim = meshes[0].sides[0], meshes[0].ndim
         estimator = MeshEstimator(
             side,

@@ -22,6 +22,7 @@ from tests.helpers.small_lakes import memory_limit, particle_reads, single_box_l
 
 DATA = random_particles(gas=3000, dm=500)
 REQUIRED = {"fields": "T", "kind": "halos", "x": "GroupMass", "y": "GroupSFR"}
+REQUIRED |= {"field": "T", "bins": (1, 2)}
 # Kept results are found by these. A new option of a built-in belongs in its `added_options`.
 DIGESTS = {
     "aperture_sum": "27ff62d9",
@@ -32,6 +33,8 @@ DIGESTS = {
     "concentration_mass": "33667542",
     "contamination": "f1348cd5",
     "correlation_function": "e8171464",
+    "field_pdf": "7f252040",
+    "field_spectrum": "a8eb20f5",
     "galaxy_overdensity": "08d68f79",
     "galaxy_size": "e333842f",
     "gas_metallicity": "d3212ce4",

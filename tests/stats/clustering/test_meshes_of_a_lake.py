@@ -141,6 +141,18 @@ def test_labels_that_contradict_the_call_are_refused(lake, maps, grid):
             call()
 
 
+def test_meshes_whose_pixels_or_units_differ_are_not_paired(lake, maps, grid):
+    box = lake.sel(run="CV_0")
+    half_a_voxel_away = box.grids("Mtot", 12).Mtot
+    for pair in [(grid, half_a_voxel_away), (maps, maps.roll(v=1, roll_coords=True))]:
+        for function in (mesh_spectrum, compare_meshes):
+            with pytest.raises(cl.UsageError, match="needs the same pixels"):
+                function(*pair)
+    assert "transfer" in compare_meshes(grid, half_a_voxel_away, paired=False)
+    with pytest.raises(cl.UsageError, match="The model is in K"):
+        compare_meshes(box.grids("T", 12, kernel="cic")["T"], grid)
+
+
 def test_a_list_of_suites_with_gaps(two_suites_path):
     lake = cl.open_lake(two_suites_path, suite=SUITES, cache=False).sel(snapshot=60)
     maps = lake.maps("Mtot", 4, 1, kernel="cic", axis="z", missing="nan").Mtot[:, :, 0, 0]
