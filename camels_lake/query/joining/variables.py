@@ -79,8 +79,8 @@ def unlike_bins_error(dim: Hashable, members: Sequence[Member]) -> UsageError:
     problem = f"The bins of {dim} differ: {describe(members[0])}, and {describe(other)}."
     if dim == "k":
         return UsageError(
-            f"{problem} Compute each suite and volume by itself, and give them common bins: "
-            "cl.ensemble.rebin([part.power_spectrum() for part in lake.split()])."
+            f"{problem} Make the same query of each part of lake.split(), and pass the list of "
+            "results to cl.ensemble.rebin, which gives them common bins."
         )
     return UsageError(
         f"{problem} Choose options that give all the same bins, or compute each part of "

@@ -27,6 +27,7 @@ Field = Any  # a DataArray; a NumPy, Dask or CuPy array; or the path of a .npy f
 
 COMOVING = "cMpc/h"
 
+_LARGEST_SIZE = 20_000  # comoving Mpc/h; CAMELS' smallest box is 25,000 in its files' own unit
 _MAP_DIMS, _GRID_DIMS = ("u", "v"), ("x", "y", "z")
 _PIXEL_DIMS = "<first>", "<second>", "<third>"  # names that no user's dimension has
 
@@ -148,6 +149,11 @@ def checked_size(size: Any) -> float:
     number: Any = np.asarray(size).item() if is_scalar(size) else None
     if not is_positive(number):
         raise UsageError(f"size is the side of a mesh in comoving Mpc/h, not {short_repr(size)}.")
+    if number > _LARGEST_SIZE:
+        raise UsageError(
+            f"size is in comoving Mpc/h, and {number:g} is wider than the observable universe. If "
+            "it is in kpc/h, divide it by 1,000."
+        )
     return float(number)
 
 
@@ -165,11 +171,14 @@ def _mapped_file(path: str | os.PathLike[str]) -> np.ndarray:
 
 
 def _pixel_dims(subject: str, array: xr.DataArray, ndim: int | None) -> tuple[Hashable, ...]:
-    """Return the dimensions of one mesh of a DataArray: by their names, or else its last ones."""
+    """Return the dimensions of one mesh of a DataArray, in its own order.
+
+    They are found by their names, and are otherwise its last ones.
+    """
     for names in (_MAP_DIMS, _GRID_DIMS):
         present = [dim for dim in array.dims if dim in names]
         if len(present) >= (ndim or 2):
-            return tuple(sorted(present[-(ndim or 3) :], key=names.index))
+            return tuple(present[-(ndim or 3) :])
     if "kernel" in array.attrs:  # a lake's result, whose other dimensions are not of space
         raise UsageError(
             f"{subject} lies over ({listing(array.dims)}), which has no {ndim or 2} dimensions of "

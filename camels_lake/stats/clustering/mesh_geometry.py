@@ -75,22 +75,26 @@ def _check_shape(meshes: Meshes, first: Meshes) -> None:
 
 
 def check_same_pixels(first: Meshes, second: Meshes) -> None:
-    """Raise a UsageError if two of a lake's meshes have their pixels in different places.
+    """Raise a UsageError if the labels of two arguments put their pixels in different places.
 
     A cross spectrum pairs the pixels by position, so any shift between them would lower it.
     """
-    if not (first.is_of_lake and second.is_of_lake):
-        return
+    centres = [each.array.attrs.get("center_Mpc_h") for each in (first, second)]
+    places = [("the centre", *centres)] if all(each is not None for each in centres) else []
     for dims in zip(first.pixel_dims, second.pixel_dims, strict=True):
         if dims[0] in first.array.coords and dims[1] in second.array.coords:
-            own, other = first.array[dims[0]].values, second.array[dims[1]].values
-            if not np.allclose(own, other, 0, _ROUNDING * np.ptp(own)):
-                raise UsageError(
-                    f"{first.subject} has its first pixel at {dims[0]} = {own[0]:g}, and its "
-                    f"counterpart at {other[0]:g}, or in another order. A cross spectrum needs the "
-                    'same pixels in both: grids of the kernel "cic" lie half a voxel from all '
-                    "others. To pair them all the same, pass the .values of one."
-                )
+            own, other = first.array[dims[0]], second.array[dims[1]]
+            if own.attrs.get("units", "") == other.attrs.get("units"):
+                places.append((f"{dims[0]} =", own.values, other.values))
+    for name, *values in places:
+        ours, theirs = np.array(values, float)
+        if not np.allclose(ours, theirs, 0, _ROUNDING * abs(ours).max()):
+            raise UsageError(
+                f"{first.subject} has {name} ({listing((f'{n:g}' for n in ours), 3)}), and its "
+                f"counterpart ({listing((f'{n:g}' for n in theirs), 3)}). A cross spectrum needs "
+                'the same pixels in both, and grids of the kernel "cic" lie half a voxel from all '
+                "others. To pair them by position anyway, pass the .values of one."
+            )
 
 
 def _stated_geometry(meshes: Meshes, periodic: bool | None) -> Geometry:

@@ -99,3 +99,19 @@ def test_a_job_keeps_them_and_the_command_finds_them(root, lake, tmp_path):
     assert done.exit_code == 0 and not reads, done.output
     expected = cl.stats.mesh_spectrum(lake.maps("Mgas", **CIC).Mgas)
     assert_allclose(xr.load_dataarray(tmp_path / "power.nc").squeeze(), expected, rtol=1e-5)
+
+
+def test_the_advice_for_several_volumes_suits_every_spectrum(tmp_path):
+    for volume, size in {"L25n256": 25, "L50n512": 50}.items():
+        box = {"runs": "CV_0", "snapshots": 61, "particles": 6, "products": ["snapshot"]}
+        cl.synthetic.write_archive(tmp_path / "release", volume=volume, box_size=size, **box)
+    cl.ingest(tmp_path / "release", tmp_path / "lake", progress=False)
+    lake = cl.open_lake(tmp_path / "lake", volume=["L25n256", "L50n512"], cache=False)
+    for query, units in [
+        (lambda part: part.suppression(mesh=12), "1"),
+        (lambda part: part.apply(field_spectrum, field="Mtot", pixels=12, slabs=1), "(Mpc/h)^2"),
+    ]:
+        with pytest.raises(cl.UsageError, match=r"same query of each part of lake\.split"):
+            query(lake)
+        joined = cl.ensemble.rebin([query(part) for part in lake.split()], bins=2)
+        assert joined.units == units and joined.sizes["volume"] == 2 and joined.notnull().all()

@@ -263,3 +263,15 @@ def test_bad_arguments_are_refused(fields, options, message):
 def test_a_mesh_that_cannot_fit_is_refused(side, ndim):
     with memory_limit(1e9), pytest.raises(cl.ResourceError, match="memory"):
         measure(np.broadcast_to(np.float32(1), (side,) * ndim), ndim=ndim, periodic=True)
+
+
+@pytest.mark.parametrize("dims", [("u", "v"), ("row", "column")])
+def test_dimensions_of_other_names_are_paired_by_position(dims):
+    image, other = xr.DataArray(MAPS[0], dims=("y", "x")), xr.DataArray(MAPS[0], dims=dims)
+    assert_allclose([measure(image, other), measure(other, image)], [POWER[0]] * 2, rtol=1e-5)
+    assert_allclose(measure(image, image.T), POWER[0], rtol=1e-5)
+
+
+def test_a_size_in_kpc_is_refused():
+    with pytest.raises(cl.UsageError, match="kpc/h"):
+        measure(MAPS, size=25_000)

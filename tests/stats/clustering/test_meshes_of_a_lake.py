@@ -144,7 +144,8 @@ def test_labels_that_contradict_the_call_are_refused(lake, maps, grid):
 def test_meshes_whose_pixels_or_units_differ_are_not_paired(lake, maps, grid):
     box = lake.sel(run="CV_0")
     half_a_voxel_away = box.grids("Mtot", 12).Mtot
-    for pair in [(grid, half_a_voxel_away), (maps, maps.roll(v=1, roll_coords=True))]:
+    recentred = lake.maps("Mtot", 12, 2, kernel="cic", center=(1, 2, 3)).Mtot
+    for pair in [(grid, half_a_voxel_away), (maps, maps[..., ::-1]), (maps, recentred)]:
         for function in (mesh_spectrum, compare_meshes):
             with pytest.raises(cl.UsageError, match="needs the same pixels"):
                 function(*pair)
