@@ -40,6 +40,11 @@ def first_spectrum(source: str, mesh: int) -> dict:
     return spectrum(str(OUTPUT), mesh=mesh)
 
 
+def bispectrum(lake: str, **options: object) -> dict:
+    result = _opened(lake).apply(cl.stats.bispectrum, **options).compute().squeeze()
+    return {name: result[name].values for name in ("B", "Q", "k1", "k2", "k3", "triangles")}
+
+
 def mesh_spectra(path: str) -> dict:
     power = cl.stats.mesh_spectrum(path, size=25, ndim=np.load(path, mmap_mode="r").ndim - 1)
     return {"power": power.values, "k": power.k.values, "modes": power.modes.values}

@@ -13,6 +13,7 @@ from .catalogs.relations import gas_metallicity as gas_metallicity
 from .catalogs.relations import relation as relation
 from .catalogs.relations import star_formation_rate as star_formation_rate
 from .catalogs.relations import stellar_to_halo_ratio as stellar_to_halo_ratio
+from .clustering.bispectrum import bispectrum as bispectrum
 from .clustering.compare_meshes import compare_meshes as compare_meshes
 from .clustering.correlation_function import correlation_function as correlation_function
 from .clustering.correlation_function import pair_counts as pair_counts

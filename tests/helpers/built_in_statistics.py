@@ -6,6 +6,7 @@ AT_LAST_SNAPSHOT = "published_grids", "published_maps", "mass_growth"
 BIG = {"where": "Group_M_Crit200 > 1e13"}
 OPTIONS = {
     "aperture_sum": BIG | {"members": True},
+    "bispectrum": {"mesh": 8},
     "compton_y": BIG,
     "field_pdf": {"field": "Mgas", "pixels": 4, "ndim": 3, "bins": [1e3, 1e10, 1e15]},
     "field_spectrum": {"field": "Mtot", "cross": "Mgas", "pixels": 4},
