@@ -50,9 +50,10 @@ OF_A_BOX = f"""\
 field
     One name, as for `cl.stats.maps`: a named map such as "Mgas" or "T", or a particle field with a
     `weight`.
+{MAP_OPTIONS}\
 ndim
     2 for the box's maps, or 3 for its grid, which has no `slabs`, `axis` or `depth`.
 published
     Whether to read the meshes of the CAMELS Multifield Dataset, in place of the particles.
     Options that those files cannot honour, such as another `kernel`, are then refused.
-{MAP_OPTIONS}"""
+"""

@@ -20,11 +20,11 @@ from .clustering.correlation_function import pair_counts as pair_counts
 from .clustering.correlation_function import (
     projected_correlation_function as projected_correlation_function,
 )
-from .clustering.field_statistics import field_pdf as field_pdf
-from .clustering.field_statistics import field_spectrum as field_spectrum
 from .clustering.mesh_pdf import mesh_pdf as mesh_pdf
 from .clustering.mesh_spectrum import mesh_spectrum as mesh_spectrum
 from .clustering.power_spectrum import power_spectrum as power_spectrum
+from .field_statistics import field_pdf as field_pdf
+from .field_statistics import field_spectrum as field_spectrum
 from .gas.igm_temperature import igm_temperature as igm_temperature
 from .gas.ionisation_history import ionisation_history as ionisation_history
 from .gas.phase_diagram import phase_diagram as phase_diagram

@@ -81,7 +81,8 @@ class MeshEstimator:
         sums = np.zeros((*leading, len(self.pairs), bin_count(self.mesh, self.ndim) + 1))
         levels = np.empty((*leading, len(fields), 3))
         sum_power = self._sum_power_of_maps if self.ndim == 2 else self._sum_power_of_grids
-        sum_power(fields, sums, levels)
+        if sums.size:  # or there is no need to wait for memory
+            sum_power(fields, sums, levels)
         factors, power = self._factors(levels), sums[..., 1:]
         for number, (a, b) in enumerate(self.pairs):
             power[..., number, :] *= (factors[..., a] * factors[..., b])[..., None]

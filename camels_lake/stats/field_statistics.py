@@ -40,8 +40,6 @@ class FieldStatistic(ABC):
     slabs: int | None = None
     kernel: str | None = None
     _: KW_ONLY
-    ndim: int = 2
-    published: bool = False
     axis: str | Sequence[str] = AXES
     center: Sequence[float] | None = None
     width: float | None = None
@@ -50,6 +48,8 @@ class FieldStatistic(ABC):
     species: str | None = None
     wind: bool = True
     device: Device = "auto"
+    ndim: int = 2
+    published: bool = False
 
     def __post_init__(self) -> None:
         """Raise a UsageError for an invalid option. The meshes check those that are theirs."""
@@ -102,13 +102,10 @@ class FieldStatistic(ABC):
 
     def template(self, box: Box) -> xr.DataArray:
         """Return a result that has all its labels, and NaN for its values."""
-        import dask.array as da
-
-        blank = self._maker.template(box)
-        # Lazy meshes give the labels, and nothing is transformed or counted.
-        lazy = {name: da.zeros(each.shape, chunks=-1) for name, each in blank.items()}
-        result = self._measured(blank.copy(data=lazy))
-        return result.copy(data=np.full(result.shape, np.nan))
+        # An empty stack of meshes gives the labels, and nothing is transformed or counted.
+        empty = self._measured(self._maker.template(box).expand_dims(stack=0))
+        blank = np.full(empty.shape[1:], np.nan)
+        return xr.DataArray(blank, empty.coords, empty.dims[1:], empty.name, empty.attrs)
 
     def inputs(self, box: Box) -> int:
         """Open the fields that will be read, and return the bytes of radii that will be cached."""
