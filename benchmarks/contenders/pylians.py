@@ -87,6 +87,16 @@ def spectrum(
     return {"power": power.T[: 3 if multipoles else 1], "modes": result.Nmodes3D, "k": result.k3D}
 
 
+def correlation(source: str, mesh: int, cells: list[int]) -> dict:
+    """Its bins are one cell wide, and are joined into those with the edges `cells`."""
+    snapshot = Snapshot(source, 0)
+    contrast = _contrast(snapshot, mesh, "matter", "CIC", "Masses", False)
+    result = Pk_library.Xi(contrast, snapshot.size, "CIC", 2, CORES)
+    nodes, starts = result.Nmodes3D, np.array(cells) - 1
+    sums, counts = (np.add.reduceat(v, starts)[:-1] for v in (result.xi[:, 0] * nodes, nodes))
+    return {"xi": sums / counts}
+
+
 def _summed_in_float64(snapshot: Snapshot, mesh: int) -> np.ndarray:
     """The TSC contrast, painted in parts. One float32 mesh loses 1e-4 of a large box's mass."""
     grid, parts = np.zeros((mesh,) * 3), 16

@@ -61,6 +61,9 @@ def test_every_statistic_finds_nothing_before_the_first_star_and_halo(release_ro
     for name in sorted(set(cl.stats.__all__) - OF_OTHER_INPUTS):
         for box in (hydro, hydro.nbody):
             result = getattr(cl.stats, name)(box, **OPTIONS.get(name, {}))
+            if name == "nearest_neighbours":  # all spheres are empty
+                assert (result.void_probability == 1).all()
+                result = result[["cdf", "objects"]]
             arrays = result.values() if hasattr(result, "data_vars") else [result]
             found = any(np.nan_to_num(array.values).any() for array in arrays)
             assert found == (name in OF_GAS and box is hydro), (name, box)

@@ -28,7 +28,7 @@ Definition = Callable[..., Any]  # a function of a box and options, or a datacla
 Version = int | str
 
 # The NumPy scalars that convert to Python's without loss. Looping over an array yields them.
-_LENGTH_OPTIONS = "center", "radius", "width", "depth", "scale"  # of the built-in statistics
+_LENGTH_OPTIONS = "center", "radius", "radii", "width", "depth", "scale"  # of the built-ins
 _SWEEP_OPTIONS = "template", "version", "missing", "needs", "errors"  # which a typo may stand for
 _EXACT_SCALARS = np.integer, np.float64, np.bool_, np.str_
 
@@ -355,9 +355,15 @@ class BoundStatistic:
         return self._hook("labels") is not None
 
     @property
+    def is_brief(self) -> bool:
+        """Whether one task should compute many boxes. A method `is_brief` may rule that out."""
+        hook = self._hook("is_brief")
+        return self.statistic.brief and (hook is None or hook())
+
+    @property
     def can_compute_many(self) -> bool:
         """Whether the statistic can compute many boxes in one call of `compute_many`."""
-        return self.statistic.brief and self._hook("compute_many") is not None
+        return self.is_brief and self._hook("compute_many") is not None
 
     def template(self, box: Box) -> Any:
         """Return an example of a box's result, or None if no template was declared."""

@@ -40,6 +40,8 @@ class PaintedPoints:
     wind: bool = True
     cross: str | None = None
     cross_weight: str | None = None
+    top: int | None = None  # with `by`, this keeps a catalog's largest rows
+    by: str | None = None
 
     def __post_init__(self) -> None:
         """Check the options."""
@@ -139,7 +141,7 @@ class PaintedPoints:
     def _weighted(self, species: str, weight: str | None) -> PointSource:
         """Return a species with its weight, which by default is 1 for halos and else the mass."""
         if species in CATALOG_KINDS:
-            return WeightedHalos(species, weight or "1", self.where)
+            return WeightedHalos(species, weight or "1", self.where, self.top, self.by)
         return WeightedParticles(species, weight or "Masses", self.wind)
 
     def _streams(
