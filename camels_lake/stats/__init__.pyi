@@ -24,6 +24,8 @@ from .clustering.mesh_pdf import mesh_pdf as mesh_pdf
 from .clustering.mesh_spectrum import mesh_spectrum as mesh_spectrum
 from .clustering.nearest_neighbours import nearest_neighbours as nearest_neighbours
 from .clustering.power_spectrum import power_spectrum as power_spectrum
+from .field_statistics import field_pdf as field_pdf
+from .field_statistics import field_spectrum as field_spectrum
 from .gas.igm_temperature import igm_temperature as igm_temperature
 from .gas.ionisation_history import ionisation_history as ionisation_history
 from .gas.phase_diagram import phase_diagram as phase_diagram
