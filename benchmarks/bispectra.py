@@ -50,8 +50,8 @@ def all_triangles(arena: Arena) -> Iterator[Row]:
     bins = (np.array(edges) * _fundamental(arena)).tolist()
     ours = arena.run("ours", "bispectrum", lake=arena.lake, mesh=256, bins=bins)
     sides = np.transpose([np.searchsorted(bins, ours.answer[k]) - 1 for k in ("k1", "k2", "k3")])
-    peer, verdict = _against(
-        arena, ours, "all_triangles", mesh=256, edges=edges, sides=sides.tolist()
-    )
     feature = f"Bispectrum, 256³, 20 shells, {len(sides):,} triangles"
-    yield Row(feature, ours, "full FFTs and NumPy", peer, verdict)
+    options = {"mesh": 256, "edges": edges, "sides": sides.tolist()}
+    for name, reuse in ("full FFTs and NumPy", False), ("the same, reusing pairs of shells", True):
+        peer, verdict = _against(arena, ours, "all_triangles", reuse_pairs=reuse, **options)
+        yield Row(feature, ours, name, peer, verdict)

@@ -138,9 +138,17 @@ def bispectrum(
 
 
 def all_triangles(
-    source: str, mesh: int, edges: list[int], sides: list[list[int]], in_parts: bool = False
+    source: str,
+    mesh: int,
+    edges: list[int],
+    sides: list[list[int]],
+    reuse_pairs: bool,
+    in_parts: bool = False,
 ) -> dict:
-    """Pylians only paints. Each shell is a full-size FFT, and each triangle a NumPy product."""
+    """Pylians only paints. Each shell is a full-size FFT, and each triangle a NumPy product.
+
+    With `reuse_pairs`, the triangles that have the same first two shells share their product.
+    """
     snapshot = Snapshot(source)
     contrast = _matter_contrast(snapshot, mesh, in_parts)
     modes = scipy.fft.rfftn(contrast, norm="forward", workers=CORES)
@@ -158,9 +166,11 @@ def all_triangles(
     sums = shared_array((len(sides),), np.float64)
 
     def measure(numbers: list[int]) -> None:
-        pair = fields[sides[numbers[0]][0]] * fields[sides[numbers[0]][1]]
+        first, second = (fields[shell] for shell in sides[numbers[0]][:2])
+        factors = [first * second] if reuse_pairs else [first, second]
+        formula = "ij," * len(factors) + "ij->i"
         for number in numbers:
-            sums[number] = np.einsum("ij,ij->i", pair, fields[sides[number][2]]).sum(dtype=float)
+            sums[number] = np.einsum(formula, *factors, fields[sides[number][2]]).sum(dtype=float)
 
     groups = itertools.groupby(range(len(sides)), lambda number: sides[number][:2])
     on_all_cores(measure, [list(numbers) for _, numbers in groups])
