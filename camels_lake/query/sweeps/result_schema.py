@@ -38,8 +38,8 @@ class ResultSchema:
     def of(cls, result: Result, name: str, *, from_template: bool, gaps: bool) -> "ResultSchema":
         """Return the schema that an example `result` of the statistic `name` implies.
 
-        Indexes are shared between the boxes. If the example is `from_template`, so is every other
-        coordinate that has values, but never one over `row`. With `gaps`, integers and booleans
+        Indexes are shared between the boxes. If the example is `from_template`, the coordinates
+        that have values are instead, but never one over `row`. With `gaps`, integers and booleans
         become floats, except in a table, so that a gap can be NaN. Raises `UsageError` if the
         result uses a name such as `run`, or if a table's column does not have `row` first.
         """
@@ -55,7 +55,7 @@ class ResultSchema:
             key
             for key, v in variables.items()
             if ROW not in v.dims
-            and (v.role == "index" or (from_template and _is_filled_coordinate(v)))
+            and (_is_filled_coordinate(v) if from_template else v.role == "index")
         )
         for key, variable in variables.items():
             if is_table and key not in shared and variable.dims[:1] != (ROW,):
@@ -154,8 +154,10 @@ class ResultSchema:
 
 def _is_filled_coordinate(variable: ResultVariable) -> bool:
     """Return whether a variable is a coordinate with values, not only NaN or empty text."""
-    if variable.role != "coordinate":
+    if variable.role == "data":
         return False
+    if variable.role == "index" and (variable.data.dtype.kind != "f" or not variable.data.shape[0]):
+        return True
     if variable.data.dtype.kind == "U":
         return bool((variable.values != "").any())
     return variable.data.dtype.kind != "f" or not np.isnan(variable.values).all()
