@@ -71,6 +71,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "P(k)": lambda: opened().power_spectrum().compute(),
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
+        "Flux power spectrum": lambda: opened().apply(cl.stats.flux_power_spectrum).compute(),
         "ξ(r) of 1,024 runs": correlate,
         "Ingesting snapshots": ingest,
     }

@@ -70,6 +70,10 @@ def applied(
     return _arrays(_opened(lake, cache, radii_in).apply(function, **options))
 
 
+def forest(lake: str, positions_in: str, **options: object) -> dict:
+    return applied(lake, "lyman_alpha", positions=np.load(positions_in), **options)
+
+
 def star_formation_logs(lake: str, runs: int) -> dict:
     chosen = _opened(lake).sel(run=slice("SB35_0", f"SB35_{runs - 1}"))
     return _arrays(chosen.apply(cl.stats.star_formation_rate_density))

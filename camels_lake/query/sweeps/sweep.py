@@ -332,4 +332,8 @@ def _build_dataset(
     coords |= {name: variable for name, variable in stacked.items() if name not in data}
     # A result's own variable or dimension wins over a parameter, suite or volume of the same name.
     taken = {*data, *(dim for v in example.values() for dim in v.dims if dim not in example)}
-    return xr.Dataset(data, {name: v for name, v in coords.items() if name not in taken})
+    # An index would compute those labels of a dimension that differ between boxes.
+    unindexed = {name: v for name, v in stacked.items() if name in v.dims}
+    taken |= unindexed.keys()
+    dataset = xr.Dataset(data, {name: v for name, v in coords.items() if name not in taken})
+    return dataset.assign_coords(xr.Coordinates(unindexed, indexes={})) if unindexed else dataset

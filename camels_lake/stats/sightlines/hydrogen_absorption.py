@@ -13,6 +13,7 @@ from camels_lake.kernels.sightlines.absorption import Absorbers, optical_depths,
 from camels_lake.kernels.sightlines.chord_shapes import chord_shapes
 from camels_lake.kernels.sightlines.segments import Segments
 from camels_lake.runtime.threads import cores, thread_for_each
+from camels_lake.stats.sightlines.gas_kernels import VORONOI
 from camels_lake.stats.sightlines.rays import Rays
 from camels_lake.stats.sightlines.tracing import RayTracer
 from camels_lake.stats.species import StarForming
@@ -114,7 +115,7 @@ class HydrogenAbsorption:
         """Read the gas, and return the optical depth as float32 over (ray, pixel)."""
         depths = np.zeros((len(self._rays), self._pixels), np.float32)
         for segments, values in self._tracer.trace(self._rays.positions, self._rays.axis):
-            shapes = None if self.kernel == "voronoi" else chord_shapes(segments.shares)
+            shapes = None if self.kernel == VORONOI else chord_shapes(segments.shares)
             # Few pixels do not make a ray cheap, so its absorbers limit a block as well.
             per_ray = max(self._pixels, 4 * len(segments.path) // max(1, len(segments.rays)))
             fill = partial(self._fill, depths, segments, values, shapes)
