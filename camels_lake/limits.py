@@ -70,6 +70,8 @@ PERCENTILES = Limit("Percentiles of a relation", 101)
 REDSHIFTS = Limit("Redshifts of a star-formation history", 100_000)
 NEIGHBOURS = Limit("Neighbours that define a galaxy's overdensity", 1000)
 EMISSIVITIES = Limit("Nodes along an axis of a table of emissivities", 1 << 20, 2)
+RAYS = Limit("Rays through one box", 10**7)
+RAY_STEPS = Limit("Steps along a ray", 100_000)
 SEED = Limit("Seed of rotations, splits and loaders", 2**63 - 1, 0)
 
 # Learning

@@ -39,3 +39,4 @@ from .imaging.maps import maps as maps
 from .published import published_grids as published_grids
 from .published import published_maps as published_maps
 from .published import published_spectrum as published_spectrum
+from .rays.sightlines import sightlines as sightlines

@@ -231,6 +231,14 @@ class Particles:
         """
         return not counts_as_zero(self, "StarFormationRate")
 
+    def source_has(self, name: str) -> bool:
+        """Return whether the source stores a field of this name, whether or not it was ingested.
+
+        :meta private:
+        """
+        self._reader.record_dependency(f"{self.particle_type}/{name}")
+        return name in self._source_fields
+
     def parent_types(self) -> list["Particles"]:
         """Return the particle types that may carry these tracers, or [] if these are not tracers.
 

@@ -51,7 +51,7 @@ class FieldChannels:
         self.sources: dict[str, DepositedParticles] = {}  # by the name of the particle type
         self._source_names: dict[str, list[str]] = {}  # the particle types of each field
         for name in dict.fromkeys(as_list("fields", fields, str, "a name")):
-            field = box.map_field(name) or _particle_map_field(box, name, weight, species)
+            field = box.map_field(name) or particle_map_field(box, name, weight, species)
             self.fields[name], self._source_names[name] = field, []
             # Only the named maps follow CAMELS in counting winds as stars.
             for component in component_names(field.species, wind and name in MAP_FIELDS):
@@ -174,7 +174,7 @@ def check_weighting(fields: str | Sequence[str], weight: str | None, species: st
         )
 
 
-def _particle_map_field(box: Box, name: str, weight: str | None, species: str | None) -> MapField:
+def particle_map_field(box: Box, name: str, weight: str | None, species: str | None) -> MapField:
     """Return the definition of a map of any particle field, with the weighting that a user gave.
 
     `weight` is "sum" for a density, or a field for a weighted mean; None raises a UsageError. The

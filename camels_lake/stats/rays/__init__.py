@@ -1,0 +1,1 @@
+"""Statistics along rays through the gas of a box."""
