@@ -39,4 +39,8 @@ from .imaging.maps import maps as maps
 from .published import published_grids as published_grids
 from .published import published_maps as published_maps
 from .published import published_spectrum as published_spectrum
+from .rays.flux_statistics import flux_pdf as flux_pdf
+from .rays.flux_statistics import flux_power_spectrum as flux_power_spectrum
+from .rays.flux_statistics import mean_flux as mean_flux
+from .rays.lyman_alpha import lyman_alpha as lyman_alpha
 from .rays.sightlines import sightlines as sightlines

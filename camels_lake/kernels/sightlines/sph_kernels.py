@@ -27,6 +27,8 @@ def _wendland(power: int, *factors: float) -> Callable[[np.ndarray], np.ndarray]
     return lambda r: np.maximum(1 - r, 0) ** power * np.polyval(factors, r)
 
 
+TOP_HAT = "top_hat"  # fake_spectra's sphere for a cell, whose radius is the cube root of its volume
+
 SPH_KERNELS = {
     "cubic": SphKernel(_spline(3, (1, 1), (1 / 2, -4)), 1.825742),
     "quartic": SphKernel(_spline(4, (1, 1), (3 / 5, -5), (1 / 5, 10)), 2.018932),
@@ -34,6 +36,7 @@ SPH_KERNELS = {
     "wendland_c2": SphKernel(_wendland(4, 4, 1), 1.936492),
     "wendland_c4": SphKernel(_wendland(6, 35 / 3, 6, 1), 2.207940),
     "wendland_c6": SphKernel(_wendland(8, 32, 25, 8, 1), 2.449490),
+    TOP_HAT: SphKernel(np.ones_like, 1.0),
 }
 
 EVEN_SHARES = np.array([[0.0, 1.0], [0.0, 1.0]])  # of a Voronoi cell, whose density is uniform

@@ -4,7 +4,7 @@ import numpy as np
 
 from camels_lake.box import Box, ParticleField
 from camels_lake.errors import UsageError, check_choice
-from camels_lake.kernels.sightlines.sph_kernels import SPH_KERNELS
+from camels_lake.kernels.sightlines.sph_kernels import SPH_KERNELS, TOP_HAT
 
 VORONOI = "voronoi"
 
@@ -32,6 +32,9 @@ def open_kernel(box: Box, kernel: str | None) -> tuple[str, ParticleField | None
     if kernel == VORONOI:
         return VORONOI, None
     gas = box.species("gas")
+    if kernel == TOP_HAT:
+        volume, size = gas.field("Volume", "comoving"), box.size
+        return kernel, ParticleField.computed(lambda v: np.cbrt(v, dtype=float) / size, [volume], {})
     stored = next(filter(gas.source_has, (_RADIUS, _SWIFT_LENGTH)), None)
     if kernel is None and (stored is None or gas.source_has("AMR_level")):
         return VORONOI, None

@@ -14,9 +14,9 @@ from camels_lake.errors import UsageError, check_choice
 from camels_lake.results import statistic
 from camels_lake.runtime.threads import thread_map
 from camels_lake.stats.bins import Bins, bin_edges, bin_labels
-from camels_lake.stats.sightlines.hydrogen_absorption import row_blocks, velocity_extent
-from camels_lake.stats.sightlines.lyman_alpha import ForestStatistic, mean_flux_of
-from camels_lake.stats.sightlines.rays import Rays
+from camels_lake.stats.rays.hydrogen_absorption import row_blocks, velocity_extent
+from camels_lake.stats.rays.lyman_alpha import ForestStatistic, mean_flux_of
+from camels_lake.stats.rays.choice import Rays
 
 _MEANS = {
     "mean_flux": "mean transmitted flux",

@@ -13,9 +13,9 @@ from camels_lake.kernels.sightlines.absorption import Absorbers, optical_depths,
 from camels_lake.kernels.sightlines.chord_shapes import chord_shapes
 from camels_lake.kernels.sightlines.segments import Segments
 from camels_lake.runtime.threads import cores, thread_for_each
-from camels_lake.stats.sightlines.gas_kernels import VORONOI
-from camels_lake.stats.sightlines.rays import Rays
-from camels_lake.stats.sightlines.tracing import RayTracer
+from camels_lake.stats.rays.gas_kernels import VORONOI
+from camels_lake.stats.rays.choice import Rays
+from camels_lake.stats.rays.tracing import RayTracer
 from camels_lake.stats.species import StarForming
 
 _WAVELENGTH = 1215.6701e-13  # km

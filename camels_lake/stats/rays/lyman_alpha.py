@@ -16,12 +16,12 @@ from camels_lake.errors import UsageError, check_unused, is_positive, short_repr
 from camels_lake.results import statistic
 from camels_lake.runtime.threads import thread_map
 from camels_lake.schema.products import ROW
-from camels_lake.stats.sightlines.hydrogen_absorption import (
+from camels_lake.stats.rays.hydrogen_absorption import (
     HydrogenAbsorption,
     row_blocks,
     velocity_extent,
 )
-from camels_lake.stats.sightlines.rays import Rays, RayStatistic
+from camels_lake.stats.rays.choice import Rays, RayStatistic
 from camels_lake.stats.species import StarForming, check_star_forming
 
 _MOST_LOG_SCALE = 40.0  # of the factor on the optical depths, which then still fit in float32
