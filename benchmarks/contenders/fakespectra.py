@@ -8,12 +8,12 @@ from clock import compete
 from fake_spectra.spectra import Spectra
 
 
-def spectra(folder: str, positions_in: str, count: int, pixels: int, **options: object) -> dict:
+def spectra(folder: str, positions_in: str, pixels: int) -> dict:
     """Its default kernel for Arepo, a top-hat sphere, is also its quickest."""
-    points = np.column_stack([1e3 * np.load(positions_in)[:count], np.zeros(count)])
+    points = np.pad(1e3 * np.load(positions_in), [(0, 0), (0, 1)])
     run, number = str(Path(folder).parent), int(folder[-3:])
-    options |= {"res": None, "nbins": pixels, "reload_file": True, "quiet": True}
-    along_z = np.full(count, 3)
+    options = {"res": None, "nbins": pixels, "reload_file": True, "quiet": True}
+    along_z = np.full(len(points), 3)
     return {"value": Spectra(number, run, points, along_z, **options).get_tau("H", 1, 1215)}
 
 

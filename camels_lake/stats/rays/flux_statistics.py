@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import scipy.fft
@@ -30,18 +30,17 @@ _K_LIMITS = 10**-2.6, 10**-0.6  # s/km
 class _FluxStatistic(ForestStatistic):
     """A statistic of all spectra of a box together."""
 
-    def check_options(self) -> None:
+    def __post_init__(self) -> None:
         """Raise a UsageError if an option is invalid, or asks for rays about halos."""
         if self.impact is not None:
             raise UsageError(
                 "Statistics of the flux are of the whole box, so they take no impact=. For spectra "
                 "about halos, use lyman_alpha."
             )
-        super().check_options()
+        super().__post_init__()
 
-    def checked_attrs(self, box: Box) -> dict[str, object]:
+    def checked_attrs(self, box: Box) -> dict[str, Any]:
         """Check the options against a box, and return the attributes of a result."""
-        self.check_options()
         return self.attrs | {"sightlines": len(Rays(box, self, empty=True)), "pixels": self.pixels}
 
 
@@ -133,7 +132,7 @@ class FluxPdf(_FluxStatistic):
         """Return a distribution with all its labels, and NaN for its values."""
         coords = bin_labels("flux", self._edges, {"long_name": "transmitted flux", "units": "1"})
         attrs = {"long_name": "probability density of the flux", "units": "1"}
-        return xr.DataArray(np.nan, coords, "flux", "flux_pdf", attrs | self.checked_attrs(box))
+        return _empty_curve("flux_pdf", "flux", coords, attrs | self.checked_attrs(box))
 
     def compute(self, box: Box) -> xr.DataArray:
         """Read the gas, and return the labelled distribution."""
@@ -205,13 +204,13 @@ class FluxPowerSpectrum(_FluxStatistic):
         attrs = {"long_name": "flux power", "units": "km/s"} | self.checked_attrs(box)
         k_attrs = {"long_name": "wavenumber", "units": "s/km"}
         if (edges := self._edges) is not None:
-            return xr.DataArray(np.nan, bin_labels("k", edges, k_attrs), "k", "flux_power", attrs)
+            return _empty_curve("flux_power", "k", bin_labels("k", edges, k_attrs), attrs)
         modes = np.arange(1, self.pixels // 2 + 1)
         coords = {
             "mode": ("mode", modes, {"long_name": "waves across the box", "units": "1"}),
             "k": ("mode", np.full(len(modes), np.nan), k_attrs),
         }
-        return xr.DataArray(np.nan, coords, "mode", "flux_power", attrs)
+        return _empty_curve("flux_power", "mode", coords, attrs)
 
     def compute(self, box: Box) -> xr.DataArray:
         """Read the gas, and return the labelled spectrum."""
@@ -221,6 +220,11 @@ class FluxPowerSpectrum(_FluxStatistic):
         if edges is None:
             return result.copy(data=power).assign_coords(k=result.k.variable.copy(data=k))
         return result.copy(data=_bin_means(k, power, edges))
+
+
+def _empty_curve(name: str, dim: str, coords: dict[str, Any], attrs: dict[str, Any]) -> xr.DataArray:
+    """Return NaN over one dimension, whose coordinate is a tuple (dim, values, attrs)."""
+    return xr.DataArray(np.full(len(coords[dim][1]), np.nan), coords, dim, name, attrs)
 
 
 def _mode_power(depths: np.ndarray) -> np.ndarray:

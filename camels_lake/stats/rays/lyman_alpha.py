@@ -64,7 +64,7 @@ class ForestStatistic(RayStatistic):
     mean_flux: float | None = None
     star_forming: StarForming = "neutral"
 
-    def check_options(self) -> None:
+    def __post_init__(self) -> None:
         """Raise a UsageError if an option of the spectra is invalid."""
         limits.SPECTRUM_PIXELS.check("pixels", self.pixels)
         check_star_forming(self.star_forming)
@@ -87,7 +87,6 @@ class ForestStatistic(RayStatistic):
 
     def memory(self, box: Box) -> int:
         """Return the bytes of the spectra, and of the gas and rays that are traced at once."""
-        self.check_options()
         return self.absorption(box, Rays(box, self)).memory()
 
     def spectra(self, box: Box, rays: Rays) -> tuple[np.ndarray, float]:
@@ -146,7 +145,6 @@ class LymanAlpha(ForestStatistic):
 
     def template(self, box: Box) -> xr.DataArray:
         """Return spectra whose velocities are NaN, since they differ between boxes."""
-        self.check_options()
         rays = Rays(box, self, empty=True)
         depths = np.broadcast_to(np.float32("nan"), (len(rays), self.pixels))
         return self._labelled(box, rays, depths, math.nan)

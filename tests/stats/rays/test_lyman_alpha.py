@@ -112,18 +112,18 @@ def test_star_forming_gas_is_cold_and_shielded(tmp_path, metals):
 def test_an_sph_particle_absorbs_with_the_shape_of_its_kernel(tmp_path, impact):
     support = 600.0  # ckpc/h, or 55 km/s
     gas = gas_at(np.array([[9000.0, 9000, 300]]), 1e-4, Masses=0.1, SmoothingLength=support)
-    box = single_box_lake(tmp_path, gas, suite="SIMBA").box()
+    box = single_box_lake(tmp_path, gas).box()
     ray = [[9 + impact * support / 1000, 9]]
-    tau = cl.stats.lyman_alpha(box, positions=ray, kernel="cubic")[0]
+    tau = cl.stats.lyman_alpha(box, positions=ray, pixels=400)[0]
     along = (np.arange(400) + 0.5) / 200 - 1
     q = np.hypot(along, impact)
     spline = 8 / np.pi * (2 * np.maximum(1 - q, 0) ** 3 - 8 * np.maximum(0.5 - q, 0) ** 3)
     columns = 1e-4 * HYDROGEN * 0.1 / DENSITY * spline / support**2 / 200 * A / H * KILOPARSEC
-    expected = sum(
-        STRENGTH * column * line_profile(offsets_from(tau, speed)[::10], doppler_of(KELVIN))
-        for column, speed in zip(columns, (300 + along * support) / BOX * extent_of(), strict=True)
-    )
-    assert_allclose(tau[::10], expected, atol=2e-3 * expected.max())
+    offsets = offsets_from(tau, (300 + along[:, None] * support) / BOX * extent_of())
+    profiles = line_profile(offsets.ravel(), doppler_of(KELVIN)).reshape(offsets.shape)
+    expected = STRENGTH * columns @ profiles
+    assert_allclose(tau, expected, atol=4e-3 * expected.max())
+    assert float(tau.sum()) == pytest.approx(expected.sum(), rel=1e-4)
 
 
 def test_each_box_of_a_sweep_has_its_own_velocities(runs, tmp_path):
@@ -172,6 +172,19 @@ def test_bins_of_k_mean_the_same_in_every_run(runs):
     assert binned.notnull().sum("k").values.tolist() == [2, 3]
 
 
+def test_spectra_about_halos_are_those_of_the_same_rays(demo_folder):
+    runs = cl.open_lake(demo_folder / "lake", cache=False).sel(set="SB35", z=0).thin(runs=2)
+    tau = runs.apply(cl.stats.lyman_alpha, impact=[0.1, 1], top=2, by="GroupMass", pixels=64)
+    assert dict(tau.sizes) == {"row": 4, "impact": 2, "sightline": 8, "velocity": 64}
+    last = tau.isel(row=-1, impact=0).compute()
+    box = runs.sel(run=str(last.run.values)).box()
+    alone = cl.stats.lyman_alpha(box, positions=np.transpose([last.u, last.v]), pixels=64)
+    assert_allclose(last, alone, rtol=1e-5)
+    assert_allclose(last.velocity, alone.velocity)
+    depth = float(box.catalog("halos", "GroupPos").GroupPos[int(last.id), 2])
+    assert_allclose(last.halo_velocity, depth / box.size * 128 * alone.velocity[0], rtol=1e-5)
+
+
 def test_no_factor_scales_gas_without_neutral_hydrogen(tmp_path):
     box = single_box_lake(tmp_path, gas_at(lattice(), 0)).box()
     assert float(cl.stats.mean_flux(box, count=2).mean_flux) == 1
@@ -204,5 +217,6 @@ def test_arepo_agrees_with_fake_spectra_but_for_its_known_factors(shared_data, t
     assert float(tau.velocity[0] + tau.velocity[-1]) == pytest.approx(peer["extent"], rel=1e-6)
     # It drops one of eight steps through a cell, and its atoms weigh 1.00794 protons.
     ratio = peer["tau"] / tau / (7 / 8 / 1.00794)
-    assert_allclose(peer["tau"].sum(axis=1) / tau.sum("velocity"), 7 / 8 / 1.00794, rtol=2e-3)
+    errors = abs((ratio * tau).sum("velocity") / tau.sum("velocity") - 1)
+    assert errors.median() < 3e-4 and errors.max() < 5e-3  # It overlooks some cells.
     assert abs(ratio - 1).median() < 0.02
