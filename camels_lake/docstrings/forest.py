@@ -10,4 +10,7 @@ mean_flux
 star_forming
     How to treat star-forming cells. "neutral" gives them the atomic hydrogen of ``HIMass`` at 1e4
     K, "excluded" gives them none, and "stored" uses their stored neutral share and temperature.
+like_fake_spectra
+    Whether to integrate as fake_spectra 2.3.1 does for Arepo, to compare with spectra that it made.
+    The default kernel is then "top_hat", and optical depths are 13% too low.
 """

@@ -19,4 +19,6 @@ def doppler_of(kelvin):
 def line_profile(offsets, doppler, width=0.0):
     """Return the Voigt profile in s/km, averaged over centres that are spread over `width`."""
     nodes, weights = np.polynomial.legendre.leggauss(100 if width else 1)
-    return voigt_profile(offsets[:, None] + nodes * width / 2, doppler / 2**0.5, DAMPING) @ weights / 2
+    return (
+        voigt_profile(offsets[:, None] + nodes * width / 2, doppler / 2**0.5, DAMPING) @ weights / 2
+    )

@@ -51,7 +51,9 @@ class Absorbers(NamedTuple):
 
 def mode_count(doppler: float) -> int:
     """Return a power of two that exceeds the modes of an absorber with this Doppler parameter."""
-    return 1 << int(math.sqrt(-math.log(_LEAST_GAUSSIAN)) / (math.pi * doppler) + _STEP).bit_length()
+    return (
+        1 << int(math.sqrt(-math.log(_LEAST_GAUSSIAN)) / (math.pi * doppler) + _STEP).bit_length()
+    )
 
 
 def working_bytes(rays: int, pixels: int, doppler: float) -> int:

@@ -14,9 +14,9 @@ from camels_lake.errors import UsageError, check_choice
 from camels_lake.results import statistic
 from camels_lake.runtime.threads import thread_map
 from camels_lake.stats.bins import Bins, bin_edges, bin_labels
+from camels_lake.stats.rays.choice import Rays
 from camels_lake.stats.rays.hydrogen_absorption import row_blocks, velocity_extent
 from camels_lake.stats.rays.lyman_alpha import ForestStatistic, mean_flux_of
-from camels_lake.stats.rays.choice import Rays
 
 _MEANS = {
     "mean_flux": "mean transmitted flux",
@@ -222,7 +222,9 @@ class FluxPowerSpectrum(_FluxStatistic):
         return result.copy(data=_bin_means(k, power, edges))
 
 
-def _empty_curve(name: str, dim: str, coords: dict[str, Any], attrs: dict[str, Any]) -> xr.DataArray:
+def _empty_curve(
+    name: str, dim: str, coords: dict[str, Any], attrs: dict[str, Any]
+) -> xr.DataArray:
     """Return NaN over one dimension, whose coordinate is a tuple (dim, values, attrs)."""
     return xr.DataArray(np.full(len(coords[dim][1]), np.nan), coords, dim, name, attrs)
 

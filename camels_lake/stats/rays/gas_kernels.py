@@ -34,7 +34,9 @@ def open_kernel(box: Box, kernel: str | None) -> tuple[str, ParticleField | None
     gas = box.species("gas")
     if kernel == TOP_HAT:
         volume, size = gas.field("Volume", "comoving"), box.size
-        return kernel, ParticleField.computed(lambda v: np.cbrt(v, dtype=float) / size, [volume], {})
+        return kernel, ParticleField.computed(
+            lambda v: np.cbrt(v, dtype=float) / size, [volume], {}
+        )
     stored = next(filter(gas.source_has, (_RADIUS, _SWIFT_LENGTH)), None)
     if kernel is None and (stored is None or gas.source_has("AMR_level")):
         return VORONOI, None

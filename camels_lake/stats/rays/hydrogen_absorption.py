@@ -7,14 +7,23 @@ from functools import partial
 import numpy as np
 
 from camels_lake.box import Box, ParticleField
-from camels_lake.box.physics import BOLTZMANN, HYDROGEN, MEGAPARSEC, PROTON, SOLAR_MASS, atomic_hydrogen_mass, hubble_rate
+from camels_lake.box.physics import (
+    BOLTZMANN,
+    HYDROGEN,
+    MEGAPARSEC,
+    PROTON,
+    SOLAR_MASS,
+    atomic_hydrogen_mass,
+    hubble_rate,
+)
 from camels_lake.errors import MissingDataError, NotIngestedError
 from camels_lake.kernels.sightlines.absorption import Absorbers, optical_depths, working_bytes
 from camels_lake.kernels.sightlines.chord_shapes import chord_shapes
 from camels_lake.kernels.sightlines.segments import Segments
+from camels_lake.kernels.sightlines.sph_kernels import TOP_HAT
 from camels_lake.runtime.threads import cores, thread_for_each
-from camels_lake.stats.rays.gas_kernels import VORONOI
 from camels_lake.stats.rays.choice import Rays
+from camels_lake.stats.rays.gas_kernels import VORONOI
 from camels_lake.stats.rays.tracing import RayTracer
 from camels_lake.stats.species import StarForming
 
@@ -32,6 +41,7 @@ _DOPPLER_SQUARED_PER_KELVIN = 2 * BOLTZMANN / _HYDROGEN_ATOM / 1e10  # (km/s)^2/
 _CLOUD_KELVIN = 1e4  # of the neutral gas in a star-forming cell, as in HIMass
 _LEAST_KELVIN = 1.0  # A line's cost grows as it narrows, and some codes write temperatures of 0.
 _PIXELS_AT_ONCE = 1 << 18  # for each thread
+_ABSORBER_BYTES = 32 << 20  # for each thread
 
 
 def velocity_extent(box: Box) -> float:
@@ -80,7 +90,9 @@ def _open_hydrogen(box: Box, star_forming: StarForming) -> list[ParticleField]:
 
     def replaced(stored: ParticleField, value: float) -> ParticleField:
         """Return a field that has `value` in star-forming cells."""
-        return ParticleField.computed(lambda x, sfr: np.where(sfr > 0, value, x), [stored, rate], {})
+        return ParticleField.computed(
+            lambda x, sfr: np.where(sfr > 0, value, x), [stored, rate], {}
+        )
 
     if star_forming == "excluded":
         density = replaced(density, 0.0)
@@ -89,12 +101,39 @@ def _open_hydrogen(box: Box, star_forming: StarForming) -> list[ParticleField]:
     return [density, replaced(kelvin, _CLOUD_KELVIN)]
 
 
+def _as_in_fake_spectra(absorbers: Absorbers) -> Absorbers:
+    """Return uniform absorbers as fake_spectra takes them, which loses an eighth of their gas.
+
+    It sums over the seven inner points of eight equal steps, and its atoms weigh 1.00794 protons.
+    """
+    starts, depth, centre, width, doppler = absorbers
+    points, atom = (np.arange(1, 8) - 4) / 8, 1.00794 * PROTON
+    return Absorbers(
+        starts * len(points),
+        (depth / 8 * (PROTON / atom)).repeat(len(points)),
+        (centre[:, None] + width[:, None] * points).ravel(),
+        np.zeros(len(points) * len(width)),
+        (doppler * math.sqrt(_HYDROGEN_ATOM / atom)).repeat(len(points)),
+    )
+
+
 class HydrogenAbsorption:
     """The spectra of a box on some rays. Creating it opens the fields, and reads no particles."""
 
     def __init__(
-        self, box: Box, rays: Rays, pixels: int, kernel: str | None, star_forming: StarForming
+        self,
+        box: Box,
+        rays: Rays,
+        *,
+        pixels: int,
+        kernel: str | None,
+        star_forming: StarForming,
+        like_fake_spectra: bool,
     ) -> None:
+        """Take the options of `cl.stats.lyman_alpha`."""
+        self._like_fake_spectra = like_fake_spectra
+        if like_fake_spectra and kernel is None:
+            kernel = TOP_HAT
         self._rays, self._pixels, self._size = rays, pixels, box.size
         self._extent = velocity_extent(box)
         # The mean optical depth of a ray with a comoving column of 1 (Msun/h)/(Mpc/h)^2.
@@ -109,7 +148,9 @@ class HydrogenAbsorption:
         narrowest = math.sqrt(_DOPPLER_SQUARED_PER_KELVIN * _LEAST_KELVIN) / self._extent
         working = working_bytes(max(1, _PIXELS_AT_ONCE // pixels), pixels, narrowest)
         threads = min(cores(), len(row_blocks(count, pixels)))
-        return self._tracer.memory(count) + 4 * count * pixels + threads * working
+        return (
+            self._tracer.memory(count) + 4 * count * pixels + threads * (working + _ABSORBER_BYTES)
+        )
 
     def optical_depths(self) -> np.ndarray:
         """Read the gas, and return the optical depth as float32 over (ray, pixel)."""
@@ -140,11 +181,13 @@ class HydrogenAbsorption:
         width = segments.length[part] / self._size
         centre = segments.entry[part] / self._size + width / 2 + speed / self._extent
         squared = np.maximum(kelvin, _LEAST_KELVIN) * _DOPPLER_SQUARED_PER_KELVIN / self._extent**2
-        if shapes is not None:
+        if shapes is not None and not self._like_fake_spectra:
             impacts, top_hats, variances = shapes
             squared += 2 * width**2 * np.interp(segments.impact[part], impacts, variances)
             width *= np.interp(segments.impact[part], impacts, top_hats)
         depth = self._strength * density * segments.path[part]
         absorbers = Absorbers(starts - starts[0], depth, centre, width, np.sqrt(squared))
+        if self._like_fake_spectra:
+            absorbers = _as_in_fake_spectra(absorbers)
         damping = _DAMPING / self._extent
         depths[segments.rays[block]] = optical_depths(absorbers, damping, self._pixels)

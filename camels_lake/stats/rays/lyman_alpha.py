@@ -12,16 +12,18 @@ from scipy.optimize import brentq
 from camels_lake import limits
 from camels_lake.box import Box
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError, check_unused, is_positive, short_repr
+from camels_lake.errors import UsageError, check_flags, check_unused, is_positive, short_repr
+from camels_lake.kernels.sightlines.sph_kernels import TOP_HAT
 from camels_lake.results import statistic
 from camels_lake.runtime.threads import thread_map
 from camels_lake.schema.products import ROW
+from camels_lake.stats.rays.choice import Rays, RayStatistic
+from camels_lake.stats.rays.gas_kernels import VORONOI
 from camels_lake.stats.rays.hydrogen_absorption import (
     HydrogenAbsorption,
     row_blocks,
     velocity_extent,
 )
-from camels_lake.stats.rays.choice import Rays, RayStatistic
 from camels_lake.stats.species import StarForming, check_star_forming
 
 _MOST_LOG_SCALE = 40.0  # of the factor on the optical depths, which then still fit in float32
@@ -63,6 +65,7 @@ class ForestStatistic(RayStatistic):
     pixels: int = 2500
     mean_flux: float | None = None
     star_forming: StarForming = "neutral"
+    like_fake_spectra: bool = False
 
     def __post_init__(self) -> None:
         """Raise a UsageError if an option of the spectra is invalid."""
@@ -73,12 +76,25 @@ class ForestStatistic(RayStatistic):
                 f"mean_flux lies between 0 and 1, so it cannot be {short_repr(self.mean_flux)}. "
                 "For an effective optical depth, pass exp(-tau_eff)."
             )
+        check_flags(vars(self), "like_fake_spectra")
+        if self.like_fake_spectra and self.kernel not in (None, TOP_HAT, VORONOI):
+            raise UsageError(
+                f"like_fake_spectra=True takes the kernel {TOP_HAT!r} or {VORONOI!r}, not "
+                f"{self.kernel!r}."
+            )
         if self.impact is not None:
             check_unused(self, "mean_flux", "about halos, where the flux is not the cosmic mean")
 
     def absorption(self, box: Box, rays: Rays) -> HydrogenAbsorption:
         """Open the fields that give the spectra on some rays. Reads no particles."""
-        return HydrogenAbsorption(box, rays, self.pixels, self.kernel, self.star_forming)
+        return HydrogenAbsorption(
+            box,
+            rays,
+            pixels=self.pixels,
+            kernel=self.kernel,
+            star_forming=self.star_forming,
+            like_fake_spectra=self.like_fake_spectra,
+        )
 
     def inputs(self, box: Box) -> int:
         """Open the fields that will be read, and return the bytes that are cached on the way: 0."""

@@ -53,7 +53,9 @@ def runs(tmp_path_factory):
     """Two runs of the same random gas, which differ in Omega_m."""
     root, rng = tmp_path_factory.mktemp("forest"), np.random.default_rng(0)
     gas = gas_at(
-        rng.uniform(0, BOX, (2000, 3)), 10 ** rng.uniform(-6, -3, 2000), rng.normal(0, 80, (2000, 3))
+        rng.uniform(0, BOX, (2000, 3)),
+        10 ** rng.uniform(-6, -3, 2000),
+        rng.normal(0, 80, (2000, 3)),
     )
     for run, omega in (("CV_0", 0.3), ("CV_1", 0.45)):
         write_run(root, gas, run, header={"Omega0": omega, "OmegaLambda": 1 - omega})
@@ -149,7 +151,9 @@ def test_statistics_are_those_of_the_spectra(runs, target):
     means = cl.stats.mean_flux(box, **options)
     flux = np.exp(-float(means.tau_factor) * unscaled)
     assert_allclose(np.exp(-cl.stats.lyman_alpha(box, **options)), flux, atol=1e-6)
-    assert_allclose([means.mean_flux, np.exp(-means.tau_eff), target or flux.mean()], flux.mean(), 1e-6)
+    assert_allclose(
+        [means.mean_flux, np.exp(-means.tau_eff), target or flux.mean()], flux.mean(), 1e-6
+    )
     density = np.histogram(flux, 20, (0, 1), density=True)[0]
     assert_allclose(cl.stats.flux_pdf(box, **options), density, atol=2 * 20 / flux.size)
 
@@ -200,6 +204,7 @@ def test_no_factor_scales_gas_without_neutral_hydrogen(tmp_path):
         ({"pixels": 10**9}, "pixels"),
         ({"star_forming": "cold"}, "star-forming"),
         ({"bins": [-3, -2, -1]}, "logarithms"),
+        ({"like_fake_spectra": True, "kernel": "cubic"}, "top_hat"),
         ({"bins": "all"}, "modes"),
         ({"impact": [0.1]}, "lyman_alpha"),
     ],
@@ -213,10 +218,12 @@ def test_arepo_agrees_with_fake_spectra_but_for_its_known_factors(shared_data, t
     cl.ingest(shared_data / "arepo", tmp_path, snapshot=4, products="snapshot")
     box = cl.open_lake(tmp_path, cache=False).sel(run="CV_0", snapshot=4).box()
     peer = peer_answers("fake_spectra")
-    tau = cl.stats.lyman_alpha(box, positions=peer["positions"], pixels=1000, star_forming="stored")
+    options = {"positions": peer["positions"], "pixels": 1000, "star_forming": "stored"}
+    tau = cl.stats.lyman_alpha(box, **options)
     assert float(tau.velocity[0] + tau.velocity[-1]) == pytest.approx(peer["extent"], rel=1e-6)
     # It drops one of eight steps through a cell, and its atoms weigh 1.00794 protons.
-    ratio = peer["tau"] / tau / (7 / 8 / 1.00794)
-    errors = abs((ratio * tau).sum("velocity") / tau.sum("velocity") - 1)
-    assert errors.median() < 3e-4 and errors.max() < 5e-3  # It overlooks some cells.
-    assert abs(ratio - 1).median() < 0.02
+    errors = abs(peer["cells"].sum(axis=1) / tau.sum("velocity") / (7 / 8 / 1.00794) - 1)
+    assert errors.median() < 3e-4
+    assert errors.max() < 5e-3  # It overlooks some cells.
+    alike = cl.stats.lyman_alpha(box, like_fake_spectra=True, **options)
+    assert_allclose(alike, peer["spheres"], rtol=2e-3, atol=1e-4)
