@@ -17,6 +17,7 @@ _PEERS = {
     "py-spy": (sys.executable, [["py-spy>=0.4.1"]]),
     "gas_scida": (sys.executable, [["scida==0.3.6", "hdf5plugin"]]),
     "sphviewer": (sys.executable, [["py-sphviewer2==2.0.3", "h5py", "hdf5plugin", "scipy"]]),
+    "voronoi_rays": (sys.executable, [["vortrace==0.1.3", "h5py", "hdf5plugin"]]),
     "arbors": (sys.executable, [["ytree==3.3.1", "hdf5plugin"]]),
     "abacus": (sys.executable, [["abacusutils==2.1.2", "h5py", "hdf5plugin", "scipy"]]),
     # It is built for this CPU, with OpenMP, and needs GSL: Debian's libgsl-dev, for example.

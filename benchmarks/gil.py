@@ -71,6 +71,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "P(k)": lambda: opened().power_spectrum().compute(),
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
+        "10,000 DM rays": lambda: opened().apply(cl.stats.sightlines, count=10_000).compute(),
         "ξ(r) of 1,024 runs": correlate,
         "Ingesting snapshots": ingest,
     }

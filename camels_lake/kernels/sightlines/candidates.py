@@ -11,8 +11,6 @@ from camels_lake.kernels.sightlines.envelope import B2, CENTER, ROW, lower_envel
 from camels_lake.kernels.spatial.cells import box_fraction
 from camels_lake.runtime.compiling import inline, kernel
 
-FULL = -1  # returned by a kernel whose buffers are too small
-
 Triple = tuple[int, int, int]
 
 
@@ -48,7 +46,7 @@ def _gap(position: float, low: float, high: float) -> float:
 
 @kernel
 def mark_lines(rays: np.ndarray, reach: np.ndarray, axis: int, lines: np.ndarray) -> None:
-    """Set the output `lines`, over the index's (x, y), where a ray along `axis` can reach a cell."""
+    """Set the output `lines`, over the index's (x, y), where rays along `axis` reach a cell."""
     slabs, columns = lines.shape
     for ray in range(len(rays)):
         u, v, widest = rays[ray, 0], rays[ray, 1], 0.0
@@ -78,8 +76,8 @@ def search_block(
     scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
     out: np.ndarray,
     starts: np.ndarray,
-) -> int:
-    """Write to `out` the particles of a block that matter to each ray, and return how many, or FULL.
+) -> bool:
+    """Write to `out` the particles of a block that matter to each ray, and return whether they fit.
 
     Ray i gets the rows `starts[i]:starts[i + 1]`. `widest` is each ray's largest reach.
 
@@ -119,7 +117,7 @@ def search_block(
                     start = max(cell_starts[cell] - first_row, 0)
                     stop = max(min(cell_starts[cell + 1] - first_row, len(us)), start)
                     if np.int64(count) + stop - start + 2 > len(points):
-                        return FULL
+                        return False
                     for row in range(np.uint64(start), np.uint64(stop)):
                         b2 = (us[row] - (u - u_shift)) ** 2 + (vs[row] - (v - v_shift)) ** 2
                         points[count, CENTER], points[count, B2] = ws[row], b2
@@ -127,54 +125,61 @@ def search_block(
                         count += np.uint64(b2 < (radii[row] if has_kernels else radius) ** 2)
         found = np.int64(count)
         if total + found + 1 > len(out):
-            return FULL
+            return False
         if has_kernels:
             _copy_candidates(points, 0, found, out, total)
         elif found:
             found = lower_envelope(points, found, out[total:], links, depths)
         total = starts[ray + 1] = total + found
-    return total
+    return True
 
 
 @inline
 def _copy_candidates(source: np.ndarray, start: int, stop: int, out: np.ndarray, at: int) -> None:
-    """Copy a range of candidates to `out` from the row `at` on, wrapping their centres."""
+    """Copy a range of candidates to `out`, from the row `at` on."""
     for row in range(start, stop):
-        center, target = source[row, CENTER], at + row - start
-        out[target, CENTER] = center - (center >= 1.0)
-        out[target, B2], out[target, ROW] = source[row, B2], source[row, ROW]
+        for column in range(3):
+            out[at + row - start, column] = source[row, column]
 
 
 @kernel
-def group_by_ray(found: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-    """Copy candidates to `out`, ray by ray. Block b found `bounds[b, i]:bounds[b, i + 1]` for ray i."""
-    total = 0
-    for ray in range(bounds.shape[1] - 1):
-        for block in range(len(bounds)):
-            _copy_candidates(found, bounds[block, ray], bounds[block, ray + 1], out, total)
-            total += bounds[block, ray + 1] - bounds[block, ray]
+def append_to_rays(
+    found: np.ndarray, starts: np.ndarray, out: np.ndarray, next_rows: np.ndarray
+) -> None:
+    """Copy each ray's candidates to `out` at its entry of `next_rows`, which is moved on."""
+    for ray in range(len(next_rows)):
+        _copy_candidates(found, starts[ray], starts[ray + 1], out, next_rows[ray])
+        next_rows[ray] += starts[ray + 1] - starts[ray]
 
 
 @kernel
 def keep_envelopes(
     found: np.ndarray,
     starts: np.ndarray,
+    is_proved: np.ndarray,
     reach: np.ndarray,
     wider: np.ndarray,
     scratch: tuple[np.ndarray, np.ndarray, np.ndarray],
 ) -> None:
     """Reduce the candidates `found`, and each ray's `starts` in them, to the rays' envelopes.
 
-    `found` needs a spare row. The output `wider` gets what `widen_reach` says of each ray.
+    `found` needs a spare row. A ray that `is_proved` has only its envelope already. For the others,
+    the output `wider` gets what `widen_reach` says.
     """
     points, links, depths = scratch
     start = 0
     for ray in range(len(starts) - 1):
         stop, envelope = starts[ray + 1], found[starts[ray] :]
-        _copy_candidates(found, start, stop, points, 0)
-        # The envelope's spare row may be the next ray's first.
-        spare = found[stop, CENTER], found[stop, B2], found[stop, ROW]
-        size = lower_envelope(points, stop - start, envelope, links, depths)
-        found[stop, CENTER], found[stop, B2], found[stop, ROW] = spare
-        widen_reach(envelope[:size], reach[ray], wider[ray])
+        size = stop - start
+        if is_proved[ray]:
+            _copy_candidates(found, start, stop, envelope, 0)
+        else:
+            _copy_candidates(found, start, stop, points, 0)
+            for row in range(size):
+                points[row, CENTER] -= points[row, CENTER] >= 1
+            # The envelope's spare row may be the next ray's first.
+            spare = found[stop, CENTER], found[stop, B2], found[stop, ROW]
+            size = lower_envelope(points, size, envelope, links, depths)
+            found[stop, CENTER], found[stop, B2], found[stop, ROW] = spare
+            widen_reach(envelope[:size], reach[ray], wider[ray])
         start, starts[ray + 1] = stop, starts[ray] + size

@@ -18,11 +18,6 @@ _CANDIDATES_PER_SEED = 8
 _ROUNDING = 1 + 1e-9
 
 
-def envelope_scratch(candidates: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the work arrays of `lower_envelope`, for at most this many candidates."""
-    return np.empty((5, candidates + 2), np.int32), np.empty(candidates + 2)
-
-
 @inline
 def boundary(left: float, left_b2: float, right: float, right_b2: float) -> float:
     """Return the point of the ray that is equally far from two particles with different centres."""
@@ -44,7 +39,8 @@ def lower_envelope(
     """Copy those of `count` candidates that are nearest somewhere to `out`, and return how many.
 
     They are in order along the ray, with centres that rise through less than one period. `points`
-    needs two spare rows and `out` one. `links` and `depths` come from `envelope_scratch`.
+    needs two spare rows and `out` one. The work arrays `links` (five rows of integers) and
+    `depths` are as long as `points`.
 
     Nothing is sorted. The nearest candidates of short stretches form a first chain, and each round
     inserts the deepest candidate under each of its links, and discards those above it (quickhull).

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,11 @@ from camels_lake.box import ParticleField, Particles
 from camels_lake.errors import UsageError
 from camels_lake.kernels.blocks import ROWS_PER_BLOCK, ReusedBuffers, block_ranges
 from camels_lake.kernels.sightlines import candidates
-from camels_lake.kernels.sightlines.envelope import envelope_scratch
 from camels_lake.runtime.threads import cores, thread_for_each, thread_map
 
 # The first search reaches this many local particle spacings. Any value gives the same result: a
 # larger one tests more particles, and a smaller one needs the second search more often.
-FIRST_REACH = 1.3
+FIRST_REACH = 1.15
 _CHUNK_ROWS = ROWS_PER_BLOCK["cpu"] // 16  # the fewest rows that are worth skipping
 _LARGEST_RADIUS = 4  # in sides of the box; a kernel of a box of a few particles may exceed one
 _NO_RADII = np.empty(0)
@@ -32,14 +32,13 @@ class Crossings(NamedTuple):
 class _Workspace:
     """One thread's buffers, which grow when a block needs it."""
 
-    def __init__(self, rows: int = ROWS_PER_BLOCK["cpu"]) -> None:
+    def __init__(self) -> None:
         self.buffers, self.fractions = ReusedBuffers(), ReusedBuffers()
-        self.resize(rows)
+        self.resize(ROWS_PER_BLOCK["cpu"])
 
     def resize(self, rows: int) -> None:
         """Make room for this many candidates."""
-        self.out = np.empty((rows, 3))
-        self.scratch = np.empty((rows + 2, 3)), *envelope_scratch(rows)
+        self.out, self.scratch = np.empty((rows, 3)), _envelope_scratch(rows)
 
 
 class RaySearch:
@@ -79,7 +78,7 @@ class RaySearch:
         return self._cell_starts.searchsorted(rows, "right") - 1
 
     def _measure_kernels(self, radii: ParticleField) -> tuple[np.ndarray, float]:
-        """Return the largest radius in each cell, and the mean number of kernels that a ray meets."""
+        """Return each cell's largest radius, and how many kernels a ray meets on average."""
 
         def measure(span: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, float]:
             """Return a block's cells, its largest radius in each, and its kernels' total area."""
@@ -115,25 +114,32 @@ class RaySearch:
         u, v = (rays * self._reach.shape[:2]).astype(int).T
         repeats = self._shape[self._axis] // self._reach.shape[2]
         reach = self._reach[u, v].repeat(repeats, axis=1)
-        wider, blocks = np.zeros_like(reach), self._search(rays, reach)
+        wider = np.zeros_like(reach)
         edges = np.linspace(0, len(rays), min(len(rays), max(16, 4 * cores())) + 1).astype(int)
         parts = list(itertools.starmap(slice, itertools.pairwise(edges.tolist())))
 
-        def merge(part: slice) -> Crossings:
-            """Join what all blocks found for some rays, and keep the envelopes of Voronoi cells."""
-            found, starts = _joined(blocks, part)
+        def merge(part: slice, blocks: list[Crossings], *earlier: Crossings) -> Crossings:
+            """Join what was found for some rays, and keep the envelopes of Voronoi cells."""
+            pieces = [Crossings(b.found, b.starts[part.start : part.stop + 1]) for b in blocks]
+            found, starts = _joined([*earlier, *pieces], part.stop - part.start)
             if self._radii is None:
-                scratch = _Workspace(int(np.diff(starts).max())).scratch
-                candidates.keep_envelopes(found, starts, reach[part], wider[part], scratch)
+                scratch = _envelope_scratch(int(np.diff(starts).max()))
+                proofs = is_proved[part], reach[part], wider[part]
+                candidates.keep_envelopes(found, starts, *proofs, scratch)
             return Crossings(found[: starts[-1]], starts)
 
-        groups = list(thread_map(merge, parts))
-        if wider.any():
-            blocks += self._search(rays, wider)
-            failed = [number for number, part in enumerate(parts) if wider[part].any()]
-            merged = thread_map(merge, [parts[number] for number in failed])
-            for number, group in zip(failed, merged, strict=True):
-                groups[number] = group
+        is_proved = np.zeros(len(rays), bool)
+        groups = list(thread_map(partial(merge, blocks=self._search(rays, reach)), parts))
+        is_proved[:] = ~wider.any(axis=1)
+        if not is_proved.all():
+            more = self._search(rays, wider)
+
+            def complete(number: int) -> None:
+                """Add what the second search found to one group."""
+                if not is_proved[parts[number]].all():
+                    groups[number] = merge(parts[number], more, groups[number])
+
+            thread_for_each(complete, range(len(parts)))
         return groups
 
     def _spans(self, rays: np.ndarray, reach: np.ndarray) -> list[tuple[int, int]]:
@@ -164,15 +170,15 @@ class RaySearch:
             block = span[0], fractions, radii, *self._bounding_cells(*span)
             starts = np.empty(len(rays) + 1, np.int64)
             inputs: Any = rays, reach, widest, self._index, block
-            while candidates.search_block(*inputs, space.scratch, space.out, starts) < 0:
+            while not candidates.search_block(*inputs, space.scratch, space.out, starts):
                 space.resize(4 * len(space.out))
-            results[span] = Crossings(space.out[: starts[-1]].copy(), starts.astype(np.uint32))
+            results[span] = Crossings(space.out[: starts[-1]].copy(), starts)
 
         thread_for_each(search, spans, scratch=_Workspace)
         return [results[span] for span in spans]
 
     def _bounding_cells(self, start: int, stop: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Return the lowest and the highest cell along (u, v, w) that a range of rows may lie in."""
+        """Return the first and the last cell along (u, v, w) that a range of rows may lie in."""
         (x0, x1), (y0, y1), _ = np.unravel_index(self._cells_of([start, stop - 1]), self._shape)
         if x0 != x1:
             y0, y1 = 0, self._shape[1] - 1
@@ -191,17 +197,17 @@ def _first_reach(counts: np.ndarray) -> np.ndarray:
     return (FIRST_REACH / side / np.cbrt(np.maximum(fewest, 0.5))).astype(float)
 
 
-def _joined(blocks: list[Crossings], part: slice) -> Crossings:
-    """Return what all `blocks` found for a range of rays, ray by ray and with one spare row."""
-    used = [block for block in blocks if block.starts[part.stop] > block.starts[part.start]]
-    bounds = np.array([block.starts[part.start : part.stop + 1] for block in used], np.int64)
-    bounds = bounds.reshape(len(used), part.stop - part.start + 1)
-    pieces = [
-        b.found[start:stop] for b, (start, stop) in zip(used, bounds[:, [0, -1]], strict=True)
-    ]
-    bounds -= bounds[:, :1].copy()
-    starts = bounds.sum(axis=0)
-    bounds += (bounds[:, -1].cumsum() - bounds[:, -1])[:, None]
-    found = np.empty((starts[-1] + 1, 3))
-    candidates.group_by_ray(np.concatenate([found[:0], *pieces]), bounds, found)
+def _joined(pieces: list[Crossings], rays: int) -> Crossings:
+    """Return several searches' crossings of the same rays as one, with a spare row at its end."""
+    used = [piece for piece in pieces if piece.starts[-1] > piece.starts[0]]
+    starts = sum((piece.starts for piece in used), np.zeros(rays + 1, np.int64))
+    starts -= starts[0]
+    found, next_rows = np.empty((starts[-1] + 1, 3)), starts[:-1].copy()
+    for piece in used:
+        candidates.append_to_rays(piece.found, piece.starts, found, next_rows)
     return Crossings(found, starts)
+
+
+def _envelope_scratch(rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the `points`, `links` and `depths` of `lower_envelope`, for this many candidates."""
+    return np.empty((rows + 2, 3)), np.empty((5, rows + 2), np.int32), np.empty(rows + 2)

@@ -25,6 +25,7 @@ SEGMENTS_PER_BATCH = 4_000_000
 _RAYS_PER_BATCH = 1 << 15  # each has a reach for every step, and a count for every block
 _SEGMENT_BYTES = 160  # with its candidates, but without fields
 _BLOCK_ROW_BYTES = 160  # of a thread's block of particles, and of its candidates
+_FEWEST_STEPS = 128  # of the spatial index, along x
 _KERNELS_PER_CELL = 25  # how many more SPH kernels than Voronoi cells a ray meets, at most
 
 
@@ -53,7 +54,9 @@ class RayTracer:
         per_segment = _SEGMENT_BYTES + 2 * sum(field.row_bytes for field in self._fields)
         threads = min(cores(), -(-rows // ROWS_PER_BLOCK["cpu"]))
         blocks = threads * min(rows, ROWS_PER_BLOCK["cpu"]) * _BLOCK_ROW_BYTES
-        return int(min(rays * per_ray, SEGMENTS_PER_BATCH) * per_segment) + blocks + rows
+        batch = min(rays, SEGMENTS_PER_BATCH / per_ray + 1, _RAYS_PER_BATCH)
+        reaches = 16 * max(_FEWEST_STEPS, math.cbrt(rows) / 2) + 8 * rows / ROWS_PER_BLOCK["cpu"]
+        return int(batch * (per_ray * per_segment + reaches)) + blocks + rows
 
     def trace(
         self, positions: np.ndarray, axis: int
