@@ -65,6 +65,8 @@ ZOOM = Limit("Side of the box over that of a region, stamp or profile", 10**6)
 # Past these, a pixel's share of a large sphere would be lost in the rounding of the whole.
 PIXEL_ZOOM = Limit("Pixels to a mean particle spacing, with spheres or splines", 100_000, 0)
 VOXEL_ZOOM = Limit("Voxels to a mean particle spacing, with spheres or splines", 1000, 0)
+APERTURES = Limit("Radii of aperture photometry", 100)
+BEAMS = Limit("Largest radius of aperture photometry over the width of its beam", 200, 0)
 BINS = Limit("Bins along one axis", 1000)
 PERCENTILES = Limit("Percentiles of a relation", 101)
 REDSHIFTS = Limit("Redshifts of a star-formation history", 100_000)

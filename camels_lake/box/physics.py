@@ -20,6 +20,7 @@ BOLTZMANN = 1.38065e-16  # erg/K
 KEV = 1.602176634e-9  # erg
 SOLAR_MASS = 1.989e33  # g
 MEGAPARSEC = 3.085678e24  # cm
+LIGHT = 299_792.458  # km/s
 CRITICAL_DENSITY = 2.77536627e11  # (Msun/h)/(Mpc/h)^3
 HUBBLE_TIME = 9.777922  # Gyr/h
 HYDROGEN = 0.76  # the fraction of the gas mass
@@ -38,6 +39,21 @@ def hubble_rate(a: float, Omega0: float, OmegaLambda: float) -> float:
     if is_flat(Omega0, OmegaLambda):
         return 100 * math.sqrt(Omega0 / a**3 + 1 - Omega0)
     return 100 * math.sqrt(Omega0 / a**3 + (1 - Omega0 - OmegaLambda) / a**2 + OmegaLambda)
+
+
+def transverse_distance(redshift: float, Omega0: float, OmegaLambda: float) -> float:
+    """Return the comoving Mpc/h that one radian spans at a redshift."""
+    # As an integral over the square root of the scale factor, it is smooth at any redshift.
+    nodes, weights = np.polynomial.legendre.leggauss(32)
+    half_range = (1 - (1 + redshift) ** -0.5) / 2
+    roots = 1 - half_range * (1 + nodes)
+    rates = np.array([hubble_rate(root**2, Omega0, OmegaLambda) for root in roots])
+    distance = float(LIGHT * half_range * (2 * weights / (roots**3 * rates)).sum())
+    if is_flat(Omega0, OmegaLambda):
+        return distance
+    curvature = 1 - Omega0 - OmegaLambda
+    radius = LIGHT / 100 / math.sqrt(abs(curvature))
+    return radius * (math.sinh if curvature > 0 else math.sin)(distance / radius)
 
 
 def _formula(name: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:

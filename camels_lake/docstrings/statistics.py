@@ -64,6 +64,8 @@ fields
       "Vcdm" in km/s: means weighted by mass.
     - "MgFe": the mass of magnesium over that of iron.
     - "y", "tau": the Compton y and the Thomson optical depth.
+    - "kSZ": the kinetic SZ effect, as the relative change of the CMB's temperature. The line of
+      sight points away from the observer, and gas that moves along it is negative. Not for grids.
 
     Any other name is a particle field of `species`, and needs a `weight`.
 """
@@ -264,6 +266,78 @@ axis
     The axis of the cylinder: "x", "y" or "z".
 members
     Whether to count only the halo's own particles, rather than all those in the aperture.
+"""
+
+# Beams, aperture photometry and stacks
+
+BEAM = """\
+beam
+    The full width at half maximum of the Gaussian beam, in arcminutes.
+"""
+
+OBSERVED_Z = """\
+observed_z
+    The redshift at which to place the gas, keeping its physical sizes. The default is each box's
+    own, which must then be at least 0.01. Distances follow each run's own cosmology.
+"""
+
+SKY_IMAGES = """\
+images
+    A result of `Lake.maps` or `cl.stats.stamps`, or one field of it, with its coordinates and
+    attributes. The fields must be sums, such as "y", "kSZ" or "Mgas", and not means.
+"""
+
+IMAGE_BOX = """\
+box
+    The `Box` that gives the redshift and cosmology of images that were computed from it directly.
+    The results of a lake have those as coordinates.
+"""
+
+FILTER = """\
+radii
+    The radii of the apertures in arcminutes, in rising order.
+compensated
+    Whether to subtract the ring from each radius to sqrt(2) times it, which has the disc's area.
+    Anything uniform then gives zero.
+"""
+
+PHOTOMETRY = f"""\
+fields
+    One name or several: "kSZ" (the relative change of the CMB's temperature), "y", "tau", or any
+    other named map that is a sum, such as "Mgas" or "Mtot".
+{HALO_CHOICE}\
+{FILTER}\
+{BEAM}\
+    With 0 there is no beam, and apertures that are smaller than the gas cells are noisy.
+{OBSERVED_Z}\
+depth
+    The full length along the line of sight, centred on the halo: a number of comoving Mpc/h, or a
+    multiple of a length of the catalog. The default is the side of the box.
+rotation
+    The line of sight, which points away from the observer: "x", "y" or "z"; the last row of a
+    3 x 3 matrix, as for `cl.stats.stamps`; or "random", which gives each halo its own.
+seed
+    The seed of random lines of sight, which are those of `cl.stats.stamps`.
+"""
+
+STACK_BINS = """\
+bins
+    The edges of the bins, or their number. A bin includes its lower edge, and not its upper one.
+limits
+    The lowest and highest edge, for a number of bins.
+log
+    Whether a number of bins is spaced evenly in the logarithm, and centres are geometric.
+v_rms
+    The rms velocity along the line of sight, in km/s, to which the stack of "kSZ" is scaled. The
+    default is that of each bin's own halos.
+"""
+
+STACK_VARIABLES = """\
+A field is the mean over a bin's halos. "kSZ" is instead ``-v_rms * sum(kSZ * v) / sum(v**2)``, where
+v is a halo's velocity away from the observer, so gas that moves with its halo gives a positive
+``tau * v_rms / c``. Each field has its jackknife error over halos, such as ``kSZ_error``.
+``counts`` has the number of halos and, with "kSZ", ``v_rms`` the velocity used. NaN is skipped. An
+empty bin is NaN, and so is the error of one halo.
 """
 
 # Temperatures of subhalos

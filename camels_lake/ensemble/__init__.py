@@ -5,5 +5,6 @@ from camels_lake.ensemble.rebinning import rebin
 from camels_lake.ensemble.responses import response
 from camels_lake.ensemble.rows_to_runs import per_run
 from camels_lake.ensemble.scatter import bands, cosmic_variance
+from camels_lake.ensemble.stacks import stack
 
-__all__ = ["bands", "cosmic_variance", "per_run", "ratio", "rebin", "response"]
+__all__ = ["bands", "cosmic_variance", "per_run", "ratio", "rebin", "response", "stack"]

@@ -21,7 +21,7 @@ from camels_lake.schema.maps import MAP_FIELDS, SIX_PARAMETER_LABELS, SIX_PARAME
 from camels_lake.schema.outputs import ListedOutputs
 from camels_lake.schema.suites import RELEASE, hydro_name, is_nbody, natural_key, suite_amplitudes
 
-_HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau")]  # the 13 that CMD has
+_HYDRO_FIELDS = [name for name in MAP_FIELDS if name not in ("y", "tau", "kSZ")]  # CMD's 13
 _CMD_SUITE_NAMES = {suite: name for name, suite in RELEASE.cmd_suites.items()}
 # The index's other coordinates.
 _NOT_PARAMETERS = ("suite", "volume", "run", "set", "seed", "snapshot", "redshift", "base_run")

@@ -28,13 +28,17 @@ from .gas.star_formation_rate_density import (
 )
 from .gas.subhalo_temperatures import subhalo_temperature_function as subhalo_temperature_function
 from .gas.subhalo_temperatures import subhalo_temperatures as subhalo_temperatures
+from .halos.aperture_photometry import aperture_photometry as aperture_photometry
 from .halos.aperture_sums import aperture_sum as aperture_sum
 from .halos.aperture_sums import compton_y as compton_y
 from .halos.contamination import contamination as contamination
 from .halos.match_halos import match_halos as match_halos
 from .halos.profiles import profiles as profiles
 from .halos.stamps import stamps as stamps
+from .halos.sz_stack import sz_stack as sz_stack
+from .imaging.beams import apply_beam as apply_beam
 from .imaging.grids import grids as grids
+from .imaging.image_photometry import image_photometry as image_photometry
 from .imaging.maps import maps as maps
 from .published import published_grids as published_grids
 from .published import published_maps as published_maps

@@ -19,7 +19,7 @@ from camels_lake.box.particles.crowded_layers import (
     PositionIndex,
     is_crowded,
 )
-from camels_lake.box.particles.fields import ParticleField, read_rows
+from camels_lake.box.particles.fields import ParticleField, read_fields, read_rows
 from camels_lake.box.particles.membership import Membership
 from camels_lake.box.particles.species import Particles
 from camels_lake.errors import UsageError
@@ -71,6 +71,15 @@ class AperturePiece(NamedTuple):
     rows: np.ndarray
     offsets: np.ndarray | None
     values: list[np.ndarray]
+
+
+class CandidateBlock(NamedTuple):
+    """Consecutive stored rows, and the spans of them that lie in the cells of each aperture."""
+
+    positions: np.ndarray  # (row, xyz), in code units
+    values: list[np.ndarray]  # of each scalar field; 0 for a particle of another species
+    numbers: np.ndarray  # the aperture of each span, in ascending order
+    spans: np.ndarray  # (span, 2), as indices into these arrays
 
 
 class ApertureScan:
@@ -302,6 +311,31 @@ class ApertureScan:
             if len(indices):
                 values = [array.take(indices, axis=0) for array in arrays]
                 yield AperturePiece(number, rows.take(indices), offsets, values)
+
+    def blocks(self, layer: range, rows: int) -> Iterator[CandidateBlock]:
+        """Read one layer in blocks of at most `rows` rows, without choosing or copying particles.
+
+        This suits large apertures that overlap, for a kernel that tests the positions itself.
+        Rows that no aperture touches are skipped, and `only` is not applied.
+
+        :meta private:
+        """
+        numbers, spans, edges = self._spans(layer)
+        owners = numbers.repeat(np.diff(edges))
+        for first in range(
+            self._slab_offsets[layer.start] // rows * rows, spans.max(initial=0), rows
+        ):
+            inside = np.flatnonzero((spans[:, 0] < first + rows) & (spans[:, 1] > first))
+            if not len(inside):
+                continue
+            clipped = spans[inside].clip(first, first + rows)
+            start, stop = int(clipped.min()), int(clipped.max())
+            arrays = read_fields([*self._selectors.values(), *self._fields], start, stop)
+            selectors = dict(zip(self._selectors, arrays, strict=False))
+            values = arrays[len(selectors) :]
+            if "species_mask" in selectors:
+                values = [np.where(selectors["species_mask"], array, 0) for array in values]
+            yield CandidateBlock(selectors["positions"], values, owners[inside], clipped - start)
 
     def _index_layer(self, numbers: np.ndarray, selectors: dict[str, np.ndarray]) -> LayerIndex:
         """Return an index of a layer's positions or owners, for the apertures `numbers`."""

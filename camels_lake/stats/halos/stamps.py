@@ -22,6 +22,7 @@ from camels_lake.stats.halos.stamp_views import RANDOM, StampViews, rotation_mat
 from camels_lake.stats.imaging.channels import FieldChannels, check_weighting
 from camels_lake.stats.imaging.regions import (
     INTEGRATED_KERNELS,
+    axes_of_sight,
     check_pixel_size,
     largest_usual_radius,
 )
@@ -142,7 +143,13 @@ class StampPlan:
             check_pixel_size(box, options.width / self.pixels, limits.PIXEL_ZOOM)
         particle_box = box.nbody if options.twin else box
         weighting = options.weight, options.species, options.wind
-        self.channels = FieldChannels(particle_box, options.fields, options.kernel, *weighting)
+        self.channels = FieldChannels(
+            particle_box,
+            options.fields,
+            options.kernel,
+            *weighting,
+            axes=axes_of_sight(options.rotation),
+        )
 
     @property
     def bytes_needed(self) -> int:
@@ -196,7 +203,7 @@ class StampPlan:
             view_sums = {name: array[view] for name, array in sums.items()}
             pixel_area = (self.widths[row] / self.pixels) ** 2
             for name, image in images.items():
-                image[row] = channels.field_values(name, view_sums, pixel_area)
+                image[row] = channels.field_values(name, view_sums, pixel_area, rotations[row, 2])
         return images
 
     def _coords(self, rotations: np.ndarray) -> dict[str, Any]:

@@ -21,13 +21,15 @@ from camels_lake.stats.imaging.deposited_particles import DepositedParticles
 from camels_lake.stats.species import MASSIVE_SPECIES, check_summable, component_names
 
 SUM = "sum"  # the value of the option `weight` that asks for a density
+KSZ_SIGN = "negative for gas that moves along the line of sight, away from the observer"
 
 
 class FieldChannels:
     """The requested map fields of one box, and the particle types and channels that they need.
 
     A channel is a product of particle fields that is summed in each pixel. Making this reads no
-    particles. `device` is where they are deposited.
+    particles. `device` is where they are deposited. `axes` are the indices of the box's axes along
+    which some line of sight has a component; a grid has none.
     """
 
     def __init__(
@@ -39,19 +41,25 @@ class FieldChannels:
         species: str | None,
         wind: bool,
         device: Device = "cpu",
+        axes: Sequence[int] = (0, 1, 2),
     ) -> None:
         """Fill `fields` with each field's definition, and `sources` with the particle types.
 
         A repeated name counts once. `weight` and `species` apply only to particle fields, and
         `wind` only to named maps. An unknown or missing field raises an error.
         """
-        self.box, self._kernel = box, kernel
+        self.box, self._kernel, self._axes = box, kernel, axes
         self._device, self._backend = device, backend_of(device)
         self.fields: dict[str, MapField] = {}
         self.sources: dict[str, DepositedParticles] = {}  # by the name of the particle type
         self._source_names: dict[str, list[str]] = {}  # the particle types of each field
         for name in dict.fromkeys(as_list("fields", fields, str, "a name")):
             field = box.map_field(name) or _particle_map_field(box, name, weight, species)
+            if depends_on_sight(field) and not axes:
+                raise UsageError(
+                    f"{name} needs a line of sight, which a grid does not have. Use maps or "
+                    'stamps, or grid "ElectronDensity*Volume*Velocities[2]" with weight="sum".'
+                )
             self.fields[name], self._source_names[name] = field, []
             # Only the named maps follow CAMELS in counting winds as stars.
             for component in component_names(field.species, wind and name in MAP_FIELDS):
@@ -75,7 +83,8 @@ class FieldChannels:
         # Opening the fields now reports a missing one before anything is computed.
         source.particles.field("Coordinates", "code")
         field = self.fields[name]
-        for channel in filter(None, [field.sum, field.per]):
+        sums = [f"{field.sum}[{n}]" for n in self._axes] if depends_on_sight(field) else [field.sum]
+        for channel in filter(None, [*sums, field.per]):
             source.particles.field_product(
                 channel, () if name in split_product(channel) else (name,)
             )
@@ -119,12 +128,17 @@ class FieldChannels:
             source.set_radii(self.box.stored_radii(source.particles.particle_type, "auto", region))
 
     def field_values(
-        self, name: str, sums: dict[str, np.ndarray], pixel_measure: float
+        self,
+        name: str,
+        sums: dict[str, np.ndarray],
+        pixel_measure: float,
+        sight: np.ndarray | None = None,
     ) -> np.ndarray | float:
         """Return the pixels of a field in its units, from the sums of the channels.
 
         `sums` has an array over (..., channel) for each particle type. `pixel_measure` is the area
         or volume of a pixel, in powers of comoving Mpc/h. A mean without any weight is NaN.
+        `sight` is the unit vector away from the observer, over (..., xyz), which "kSZ" needs.
         """
         field = self.fields[name]
 
@@ -137,6 +151,10 @@ class FieldChannels:
             return sum(terms, np.float64(0))
 
         scale = field.factor * self.box.a**field.a * self.box.h**field.h
+        if depends_on_sight(field):
+            assert sight is not None
+            along = sum(total(f"{field.sum}[{n}]") * sight[..., n] for n in self._axes)
+            return along * (scale / pixel_measure)
         if field.per is None:
             return total(field.sum) * (scale / pixel_measure)
         weights = total(field.per)
@@ -147,15 +165,21 @@ class FieldChannels:
         return field_attrs(self.fields[name], dimensions)
 
 
+def depends_on_sight(field: MapField) -> bool:
+    """Return whether a map field sums the velocity along the line of sight, as "kSZ" does."""
+    return field.sum.endswith("*Velocities")
+
+
 def field_attrs(field: MapField, dimensions: int) -> dict[str, str]:
     """Return the long name, units and definition of a field on a map (2 dimensions) or grid (3)."""
-    return {
+    attrs = {
         "long_name": field.description,
         "units": field.units[min(dimensions - 2, len(field.units) - 1)],
         "species": field.species,
         "sum": field.sum,
         "per": field.per or ("area" if dimensions == 2 else "volume"),
     }
+    return attrs | {"sign": KSZ_SIGN} if depends_on_sight(field) else attrs
 
 
 def check_weighting(fields: str | Sequence[str], weight: str | None, species: str | None) -> None:

@@ -80,10 +80,11 @@ class DepositPlan(ABC):
     ZOOM_LIMIT: ClassVar[Limit]  # on the pixels to a mean particle spacing
     shape: tuple[int, ...]  # of each field of the result
 
-    def __init__(self, box: Box, options: DepositStatistic) -> None:
+    def __init__(self, box: Box, options: DepositStatistic, axes: Sequence[int] = ()) -> None:
         """Check the options, choose the back end and the region, and open the particle fields.
 
-        An invalid option, or pixels that are too small for the kernel, raise a UsageError.
+        `axes` are the indices of a map's lines of sight. An invalid option, or pixels that are too
+        small for the kernel, raise a UsageError.
         """
         self.kernel, self.wind = options.kernel, options.wind
         check_choice("kernel", self.kernel, self.KERNELS)
@@ -99,7 +100,9 @@ class DepositPlan(ABC):
             check_pixel_size(box, self.region.pixel_size, self.ZOOM_LIMIT)
         self.largest_radius = self.region.in_code_units(largest_usual_radius(box))
         weighting = options.weight, options.species, options.wind
-        self.channels = FieldChannels(box, options.fields, self.kernel, *weighting, options.device)
+        self.channels = FieldChannels(
+            box, options.fields, self.kernel, *weighting, options.device, axes
+        )
 
     @property
     @abstractmethod

@@ -93,7 +93,9 @@ class MapPlan(DepositPlan):
         By default the depth is the region's width, in slabs of about 5 comoving Mpc/h. A depth
         without a centre raises a UsageError.
         """
-        super().__init__(box, options)
+        self.axes = checked_axes(options.axis)
+        axes = tuple(map(AXES.index, self.axes))
+        super().__init__(box, options, axes)
         if options.center is None and options.depth is not None:
             raise UsageError("depth= needs the region's center=(x, y, z), in comoving Mpc/h.")
         region = self.region
@@ -101,11 +103,9 @@ class MapPlan(DepositPlan):
         default_slabs = _slab_count_for(self.depth, SMOOTHING.slab_thickness)
         self.slabs = default_slabs if options.slabs is None else options.slabs
         limits.SLABS.check("slabs", self.slabs)
-        self.axes = checked_axes(options.axis)
         depth = MapSlabs(
             region.corner(self.depth), region.in_code_units(self.depth), int(self.slabs)
         )
-        axes = tuple(map(AXES.index, self.axes))
         self.projector = Projector(region.window(), depth, axes, self.kernel, self.largest_radius)
         self.shape = len(self.axes), self.slabs, region.pixels, region.pixels
 
@@ -173,8 +173,9 @@ class MapPlan(DepositPlan):
             """Fill one band of every field's image, given its (axis, slab) and its rows."""
             index, rows = task
             band_sums = {name: projectors[name].image(sums[name][index], rows) for name in sums}
+            sight = np.eye(3)[AXES.index(self.axes[index[0]])]
             for name, image in images.items():
-                image[index][rows] = channels.field_values(name, band_sums, area)
+                image[index][rows] = channels.field_values(name, band_sums, area, sight)
 
         thread_for_each(convert_band, product(np.ndindex(self.shape[:2]), bands))
         return images

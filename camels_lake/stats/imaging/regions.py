@@ -131,6 +131,12 @@ def check_pixel_size(box: Box, pixel_size: float, zoom_limit: Limit) -> None:
         )
 
 
+def axes_of_sight(rotation: Any) -> Sequence[int]:
+    """Return the indices of the axes along which the option `rotation` may look: one, or all."""
+    is_axis = isinstance(rotation, str) and rotation in AXES
+    return (AXES.index(rotation),) if is_axis else (0, 1, 2)
+
+
 def three_items_as_array(value: Any) -> np.ndarray:
     """Return three numbers, or three rows of numbers, as a float array; else an empty array."""
     with suppress(TypeError, ValueError, OverflowError):
