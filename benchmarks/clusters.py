@@ -12,6 +12,7 @@ from benchmarks.report import Row, agreed, alike
 
 _MASS, _RADIUS = "Group_M_Crit200", "Group_R_Crit200"
 _STAMPS, _PIXELS = 500, 64  # in a full-size box; a smaller one has as many for its volume
+_STACKED = 100  # likewise, for its area
 _TREE = "h5py, cKDTree"
 
 
@@ -46,6 +47,19 @@ def tables(arena: Arena) -> Iterator[Row]:
     yield Row("Subhalo temperatures", own, "h5py, NumPy", other, alike(own, other, 1e-4))
     own, other = ours(statistic="galaxy_overdensity"), peer("galaxy_overdensity")
     yield Row("Galaxy overdensity", own, _TREE, other, alike(own, other, 1e-4))
+
+
+def sz_stacks(arena: Arena) -> Iterator[Row]:
+    chosen = {"top": max(2, round(_STACKED * (arena.particles / 512) ** 2)), "by": _MASS}
+    box = cl.open_lake(arena.lake_with_halos).box()
+    centers = box.catalog("halos", "GroupPos", units="code", **chosen).GroupPos.values.tolist()
+    speeds = box.catalog("halos", "GroupVel", **chosen).GroupVel.values[:, 2].tolist()
+    words = {"statistic": "sz_stack", "fields": ["kSZ", "y"], "bins": [1e9, 1e17]} | chosen
+    ours = arena.run("ours", "applied", lake=arena.lake, observed_z=0.5, memory="4GB", **words)
+    halos = {"centers": centers, "speeds": speeds, "observed_z": 0.5}
+    peer = arena.run("sz_h5py", "stacks", source=arena.source, repeats=1, **halos)
+    feature = f"kSZ and tSZ stacks of {len(speeds)} halos"
+    yield Row(feature, ours, _TREE, peer, alike(ours, peer, 1e-4))
 
 
 def matching(arena: Arena) -> Iterator[Row]:

@@ -61,6 +61,13 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         runs = cl.open_lake(galaxies, cache=False)
         return runs.apply(cl.stats.correlation_function, where=GALAXIES).compute()
 
+    def stacking() -> Callable[[], object]:
+        runs, halos = (
+            cl.open_lake(arena.lake_with_halos, cache=False),
+            {"top": 25, "by": "GroupMass"},
+        )
+        return lambda: runs.apply(cl.stats.sz_stack, observed_z=0.5, **halos).compute()
+
     def ingest() -> None:
         cl.ingest(arena.source, output, progress=False)
         shutil.rmtree(output)
@@ -72,6 +79,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
         "ξ(r) of 1,024 runs": correlate,
+        "SZ stacks": stacking(),
         "Ingesting snapshots": ingest,
     }
 

@@ -2,6 +2,7 @@ from . import box as box
 from . import ensemble as ensemble
 from . import learn as learn
 from . import plot as plot
+from . import sky as sky
 from . import stats as stats
 from . import synthetic as synthetic
 from .box.box import Box as Box

@@ -290,7 +290,7 @@ images
 IMAGE_BOX = """\
 box
     The `Box` that gives the redshift and cosmology of images that were computed from it directly.
-    The results of a lake have those as coordinates.
+    By default they are those that a lake's result records, for a flat universe.
 """
 
 FILTER = """\
@@ -333,9 +333,9 @@ v_rms
 """
 
 STACK_VARIABLES = """\
-A field is the mean over a bin's halos. "kSZ" is instead ``-v_rms * sum(kSZ * v) / sum(v**2)``, where
-v is a halo's velocity away from the observer, so gas that moves with its halo gives a positive
-``tau * v_rms / c``. Each field has its jackknife error over halos, such as ``kSZ_error``.
+A field is the mean over a bin's halos. "kSZ" is instead ``-v_rms * sum(kSZ * v) / sum(v**2)``,
+where v is a halo's velocity away from the observer, so gas that moves with its halo gives a
+positive ``tau * v_rms / c``. Each field has its jackknife error over halos, such as ``kSZ_error``.
 ``counts`` has the number of halos and, with "kSZ", ``v_rms`` the velocity used. NaN is skipped. An
 empty bin is NaN, and so is the error of one halo.
 """

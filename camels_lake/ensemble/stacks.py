@@ -47,7 +47,7 @@ def stack(
     ----------
     table
         A table over `row` of one snapshot, or one field of it: a result of
-        `cl.stats.aperture_photometry`, `cl.stats.image_photometry`, `cl.stats.stamps` or
+        `cl.stats.aperture_photometry`, `cl.sky.photometry`, `cl.stats.stamps` or
         `cl.stats.profiles`.
     x
         What is binned: the name of a coordinate of the rows, or a column of the catalog that the
@@ -61,8 +61,8 @@ def stack(
     Returns
     -------
     xarray.Dataset
-        The stacks in the table's units, with (set, mass) in place of `row`, or (set, x) if `x` is no
-        mass. The table of a single `Box` gives no dimension `set`.
+        The stacks in the table's units, with (set, mass) in place of `row`, or (set, x) if `x` is
+        no mass. The table of a single `Box` gives no dimension `set`.
         {statistics.STACK_VARIABLES}
 
     See Also

@@ -36,9 +36,7 @@ from .halos.match_halos import match_halos as match_halos
 from .halos.profiles import profiles as profiles
 from .halos.stamps import stamps as stamps
 from .halos.sz_stack import sz_stack as sz_stack
-from .imaging.beams import apply_beam as apply_beam
 from .imaging.grids import grids as grids
-from .imaging.image_photometry import image_photometry as image_photometry
 from .imaging.maps import maps as maps
 from .published import published_grids as published_grids
 from .published import published_maps as published_maps

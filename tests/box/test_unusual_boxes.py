@@ -39,6 +39,8 @@ OPTIONS = {
     "maps": {"fields": "Mstar", "pixels": 3},
     "grids": {"fields": "Mstar", "pixels": 3},
     "stamps": {"fields": "Mstar", "pixels": 3},
+    "aperture_photometry": {"radii": 0.1, "beam": 0},
+    "sz_stack": {"radii": 0.1, "beam": 0},
     "power_spectrum": {"species": ["stars", "bh", "halos"], "mesh": 3},
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupLen", "limits": (1, 1e16)},
     "star_formation_rate_density": {"source": "gas"},

@@ -5,6 +5,7 @@ import camels_lake as cl
 AT_LAST_SNAPSHOT = "published_grids", "published_maps", "mass_growth"
 BIG = {"where": "Group_M_Crit200 > 1e13"}
 OPTIONS = {
+    "aperture_photometry": BIG | {"observed_z": 0.1},
     "aperture_sum": BIG | {"members": True},
     "compton_y": BIG,
     "galaxy_overdensity": {"rank": 2, "limits": (1e7, 1e15), "bins": 3},
@@ -16,5 +17,6 @@ OPTIONS = {
     "published_maps": {"fields": "Mtot"},
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupMass * sigma8", "bins": [1e9, 1e17]},
     "stamps": BIG | {"fields": "Mtot", "pixels": 4, "twin": True},
+    "sz_stack": {"observed_z": 0.1},
 }
 BUILT_IN = [name for name in cl.stats.__all__ if name != "mesh_spectrum"]  # which takes no box

@@ -21,7 +21,7 @@ from camels_lake.stats.halos.filtered_cylinders import LONGEST_REACH, FilteredCy
 from camels_lake.stats.halos.samples import HALO_PRODUCTS, HaloSample, HaloStatistic, Length
 from camels_lake.stats.halos.stacking import KSZ, VELOCITY
 from camels_lake.stats.halos.stamp_views import RANDOM, rotation_matrices
-from camels_lake.stats.imaging import sky
+from camels_lake.stats.imaging import angles
 from camels_lake.stats.imaging.channels import FieldChannels
 from camels_lake.stats.imaging.regions import axes_of_sight
 from camels_lake.stats.whole_box import check_whole_box
@@ -36,7 +36,7 @@ class PhotometryStatistic(HaloStatistic):
 
     fields: str | Sequence[str] = (KSZ, "y", "tau")
     _: KW_ONLY
-    radii: float | Sequence[float] = sky.DEFAULT_RADII
+    radii: float | Sequence[float] = angles.DEFAULT_RADII
     compensated: bool = True
     beam: float = 1.6
     observed_z: float | None = None
@@ -106,11 +106,11 @@ class AperturePhotometry(PhotometryStatistic):
         """Read the particles around the plan's halos, and return the table."""
         sample = plan.sample
         variables = {
-            name: ((ROW, sky.THETA), values, plan.field_attrs(name))
+            name: ((ROW, angles.THETA), values, plan.field_attrs(name))
             for name, values in plan.measure(np.arange(len(sample))).items()
         }
         arcminute = {"long_name": "length that an arcminute spans", "units": "cMpc/h"}
-        coords = sky.theta_coords(plan.radii) | sample.center_coords(sample.centers)
+        coords = angles.theta_coords(plan.radii) | sample.center_coords(sample.centers)
         coords |= {
             "sight": ((ROW, "xyz"), plan.sights, {"long_name": "direction away from the observer"}),
             "depth": (ROW, plan.depths, {"units": "cMpc/h"}),
@@ -144,13 +144,13 @@ class PhotometryPlan:
         if options.depth is None:
             advice = 'Pass where="is_target", and a depth= within its resolved region.'
             check_whole_box(box, "a line of sight through its whole box", advice)
-        self.radii, beam = sky.checked_radii(options.radii), sky.checked_beam(options.beam)
+        self.radii, beam = angles.checked_radii(options.radii), angles.checked_beam(options.beam)
         if 0 < beam * limits.BEAMS.most < self.radii[-1]:
             raise UsageError(
                 f"A beam of {beam:g} arcminutes is under 1/{limits.BEAMS.most} of the largest "
                 f"radius, {self.radii[-1]:g}. Check that both are in arcminutes, or pass beam=0."
             )
-        self.arcminute = sky.arcminute_in(box, options.observed_z)
+        self.arcminute = angles.arcminute_in(box, options.observed_z)
         filters = aperture_filters(tuple(self.radii.tolist()), beam, bool(options.compensated))
         self._filters = filters._replace(reach=filters.reach * self.arcminute)
         if self._filters.reach > LONGEST_REACH * box.size:
@@ -206,14 +206,14 @@ class PhotometryPlan:
 
     def field_attrs(self, name: str) -> dict[str, Any]:
         """Return the long name, units and definition of a field's photometry."""
-        return sky.photometry_attrs(self.channels.attrs(name, 2), self.options.compensated)
+        return angles.photometry_attrs(self.channels.attrs(name, 2), self.options.compensated)
 
     @property
     def attrs(self) -> dict[str, Any]:
         """The attributes that record the beam, the observer and the line of sight."""
         options = self.options
         sight = options.rotation if isinstance(options.rotation, str) else "by a matrix"
-        return sky.observer_attrs(options.observed_z) | {
+        return angles.observer_attrs(options.observed_z) | {
             "beam_arcmin": options.beam,
             "line_of_sight": f"random, seed {options.seed}" if sight == RANDOM else sight,
             "depth": "the box's side" if options.depth is None else options.depth,

@@ -12,7 +12,7 @@ KSZ, VELOCITY = "kSZ", "velocity"
 
 
 def check_v_rms(v_rms: float | None, has_ksz: bool) -> None:
-    """Raise a UsageError unless the option `v_rms` is None, or a speed that a kSZ stack will use."""
+    """Raise a UsageError unless the option `v_rms` is None, or a speed for a kSZ stack."""
     if v_rms is None:
         return
     check_units("v_rms", v_rms)
@@ -61,8 +61,8 @@ def _counts(numbers: np.ndarray, bins: int) -> np.ndarray:
 
 
 def _reduce_rows(function: Any, arrays: list[xr.Variable], dim: str, bins: int, dtypes: Any) -> Any:
-    """Call `function(*arrays, bins)`, which turns their last axis `row` into `dim`; lazily if lazy."""
-    # Without attributes, and whole along the rows, since each bin may need any of them.
+    """Call `function(*arrays, bins)`, which turns their last axis `row` into `dim`, lazily."""
+    # Each bin may need any of the rows.
     whole = [array.chunk({ROW: -1}) if array.chunks else array for array in arrays]
     return xr.apply_ufunc(
         function,

@@ -14,7 +14,7 @@ from camels_lake.stats.catalogs.binned import BinnedStatistic
 from camels_lake.stats.halos.aperture_photometry import PhotometryPlan, PhotometryStatistic
 from camels_lake.stats.halos.samples import HALO_PRODUCTS
 from camels_lake.stats.halos.stacking import KSZ, bin_numbers, check_v_rms, stack_rows
-from camels_lake.stats.imaging.sky import THETA, theta_coords
+from camels_lake.stats.imaging.angles import THETA, theta_coords
 from camels_lake.where import parse
 
 

@@ -7,7 +7,8 @@ import xarray as xr
 
 from camels_lake.box import Box
 from camels_lake.errors import UsageError, short_repr
-from camels_lake.stats.imaging.sky import (
+from camels_lake.query.table_boxes import RECORD, read_record
+from camels_lake.stats.imaging.angles import (
     arcminute_in,
     arcminute_length,
     check_observed_z,
@@ -44,7 +45,7 @@ def image_fields(function: str, images: Any) -> dict[Any, xr.DataArray]:
 
 
 def pixel_step(image: xr.DataArray) -> float:
-    """Return the side of a pixel in the unit of `u`. Raises a UsageError unless pixels are square."""
+    """Return the side of a pixel in the unit of `u`. Raises a UsageError unless it is square."""
     steps = np.concatenate([np.diff(image[dim].values) for dim in IMAGE_DIMS])
     if min(image.sizes[dim] for dim in IMAGE_DIMS) < 2 or not (
         steps[0] > 0 and np.allclose(steps, steps[0], rtol=1e-4, atol=0)
@@ -77,36 +78,56 @@ def pixel_arcminutes(image: xr.DataArray, observed_z: float | None, box: Box | N
 
 
 def _arcminute_lengths(image: xr.DataArray, observed_z: float | None, box: Box | None) -> Any:
-    """Return the comoving Mpc/h that an arcminute spans, from the images' coordinates or a box."""
+    """Return the comoving Mpc/h that an arcminute spans, from a box or the images' own labels."""
     check_observed_z(observed_z)
-    if {"redshift", "Omega0"} <= set(image.coords):
-        if box is not None:
-            raise UsageError("box= has no effect on images with their own cosmology. Leave it out.")
-    elif isinstance(box, Box):
+    if box is not None:
+        _check_of_box(image, box)
         return arcminute_in(box, observed_z)
-    else:
-        raise UsageError(
-            "Angles need the coordinates `redshift` and `Omega0`, which the results of a lake "
-            "have. For images that were computed from one Box, pass it as box=."
-        )
 
-    def length(redshift: float, omega_matter: float, omega_lambda: float) -> float:
+    def length(redshift: float, omega_matter: float) -> float:
         """Return the length of an arcminute in one box, or NaN for a gap."""
         if np.isnan(redshift):
             return np.nan
         if not omega_matter > 0:
             raise UsageError("A run of these images has no Omega0. Ingest again with --parameters.")
-        return arcminute_length("An image", redshift, omega_matter, omega_lambda, observed_z)
+        return arcminute_length("An image", redshift, omega_matter, 1 - omega_matter, observed_z)
 
-    matter = image["Omega0"].variable.compute()
-    vacuum = (
-        image["OmegaLambda"].variable.compute() if "OmegaLambda" in image.coords else 1 - matter
-    )
-    redshifts = image["redshift"].variable.compute()
-    with np.errstate(invalid="ignore"):
-        return xr.apply_ufunc(
-            np.vectorize(length, [float]), redshifts, matter, vacuum, keep_attrs=False
+    matter = _matter_densities(image)
+    if matter is None or "redshift" not in image.coords:
+        raise UsageError(
+            "Angles need each run's redshift and Omega0, which the results of a lake record. For "
+            "images that were computed from one Box, pass it as box=."
         )
+    redshifts, lengths = image["redshift"].variable.compute(), np.vectorize(length, [float])
+    with np.errstate(invalid="ignore"):
+        return xr.apply_ufunc(lengths, redshifts, matter, keep_attrs=False)
+
+
+def _check_of_box(image: xr.DataArray, box: Any) -> None:
+    """Raise a UsageError unless `box` is a Box, and labelled images are of its run and output."""
+    if not isinstance(box, Box):
+        raise UsageError(f"box= takes a Box, as from lake.box(), not a {type(box).__name__}.")
+    for name in ("run", "snapshot"):
+        if name in image.coords and np.any(image[name].values != getattr(box, name)):
+            raise UsageError(f"These images are not all of {box.label}. Leave box= out.")
+
+
+def _matter_densities(image: xr.DataArray) -> xr.Variable | None:
+    """Return the Omega0 of each image, from its coordinate or a table's record; else None."""
+    if "Omega0" in image.coords:
+        return image["Omega0"].variable.compute()
+    labels = "suite", "volume", "run"
+    if not set(labels) <= set(image.coords) or RECORD not in image["run"].attrs:
+        return None
+    known = {}
+    for part in read_record(image["run"].attrs[RECORD]).parts:
+        boxes = part.as_dataset()
+        if "Omega0" in boxes.coords:
+            for run, value in zip(boxes["run"].values, boxes["Omega0"].values, strict=True):
+                known[part.attrs["suite"], part.attrs["volume"], run] = value
+    look_up = np.vectorize(lambda *key: known.get(key, np.nan), [float])
+    columns = (image[name].variable.compute() for name in labels)
+    return xr.apply_ufunc(look_up, *columns, keep_attrs=False)
 
 
 def whole_images(image: xr.DataArray) -> xr.Variable:

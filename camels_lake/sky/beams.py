@@ -10,9 +10,9 @@ from scipy.ndimage import gaussian_filter
 from camels_lake.box import Box
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, refusing_unknown_options
+from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.runtime.threads import thread_for_each
-from camels_lake.stats.imaging.sky import SIGMA_PER_FWHM, checked_beam, observer_attrs
-from camels_lake.stats.imaging.sky_images import (
+from camels_lake.sky.geometry import (
     BEAM_ATTR,
     IMAGE_DIMS,
     Images,
@@ -22,20 +22,21 @@ from camels_lake.stats.imaging.sky_images import (
     pixel_arcminutes,
     whole_images,
 )
+from camels_lake.stats.imaging.angles import SIGMA_PER_FWHM, checked_beam, observer_attrs
 
 _TAIL = 4  # in sigma; 3e-5 of the beam lies beyond it on each side
 
 
 @fill_docstring
 @refusing_unknown_options
+@records_provenance
 def apply_beam(
     images: Images, beam: float, *, observed_z: float | None = None, box: Box | None = None
 ) -> Images:
     """Convolve maps or stamps with a Gaussian beam, whose width is an angle on the sky.
 
     A map of a whole box wraps around. In any other image, the pixels within four sigma of the edge
-    would need gas from outside it, and become NaN. The result is lazy if the images are. Unlike the
-    statistics of a box, this takes arrays.
+    would need gas from outside it, and become NaN. The result is lazy if the images are.
 
     Parameters
     ----------
@@ -58,7 +59,7 @@ def apply_beam(
     Examples
     --------
     >>> maps = cl.open_lake("demo/lake").sel(set="SB35", z=0).maps("y", pixels=64, kernel="cic")
-    >>> seen = cl.stats.apply_beam(maps, 1.6, observed_z=0.5)
+    >>> seen = cl.sky.apply_beam(maps, 1.6, observed_z=0.5)
     >>> seen.y.dims, seen.y.beam_arcmin
     (('run', 'axis', 'slab', 'u', 'v'), 1.6)
     """

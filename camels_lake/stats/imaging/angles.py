@@ -75,7 +75,7 @@ def checked_beam(beam: float) -> float:
 
 
 def checked_radii(radii: Radii) -> np.ndarray:
-    """Return the option `radii` as an array, or raise a UsageError unless they rise from above 0."""
+    """Return the option `radii` as an array, or raise a UsageError unless they rise above 0."""
     check_units("radii", radii, "arcmin")
     listed = [radii] if is_number(radii) else radii
     values = checked_increasing("radii, in arcminutes,", listed, 1, limits.APERTURES.most)

@@ -18,8 +18,8 @@ from camels_lake.errors import (
     refusing_unknown_options,
     short_repr,
 )
-from camels_lake.stats.imaging import sky
-from camels_lake.stats.imaging.sky_images import (
+from camels_lake.query.provenance.attributes import records_provenance
+from camels_lake.sky.geometry import (
     IMAGE_DIMS,
     Images,
     check_same_observer,
@@ -29,23 +29,25 @@ from camels_lake.stats.imaging.sky_images import (
     pixel_step,
     whole_images,
 )
+from camels_lake.stats.imaging import angles
 
 
 @fill_docstring
 @refusing_unknown_options
-def image_photometry(
+@records_provenance
+def photometry(
     images: Images,
-    radii: sky.Radii = sky.DEFAULT_RADII,
+    radii: angles.Radii = angles.DEFAULT_RADII,
     *,
     compensated: bool = True,
     center: Sequence[float] | None = None,
     observed_z: float | None = None,
     box: Box | None = None,
 ) -> Images:
-    """Integrate maps or stamps over apertures on the sky, after any `cl.stats.apply_beam`.
+    """Integrate maps or stamps over apertures on the sky, after any `cl.sky.apply_beam`.
 
     A pixel counts by the exact share of its area that is inside. A map of a whole box wraps around.
-    The result is lazy if the images are. Unlike the statistics of a box, this takes arrays.
+    The result is lazy if the images are.
 
     Parameters
     ----------
@@ -77,30 +79,32 @@ def image_photometry(
     --------
     >>> lake = cl.open_lake("demo/lake").sel(set="SB35", z=0)
     >>> stamps = lake.apply(cl.stats.stamps, fields="y", width=8, top=1, by="GroupMass")
-    >>> seen = cl.stats.apply_beam(stamps.y, 1.6, observed_z=0.5)
-    >>> signal = cl.stats.image_photometry(seen, [1, 2, 3], observed_z=0.5)
+    >>> seen = cl.sky.apply_beam(stamps.y, 1.6, observed_z=0.5)
+    >>> signal = cl.sky.photometry(seen, [1, 2, 3], observed_z=0.5)
     >>> dict(signal.sizes), signal.units
     ({'row': 4, 'theta': 3}, 'arcmin^2')
     """
     check_flags({"compensated": compensated}, "compensated")
-    angles, measured = sky.checked_radii(radii), {}
-    for name, field in image_fields("image_photometry", images).items():
+    arcminutes, measured = angles.checked_radii(radii), {}
+    for name, field in image_fields("photometry", images).items():
         check_same_observer(field, observed_z)
         geometry = _center_in_pixels(field, center), is_periodic(field)
         values = xr.apply_ufunc(
-            functools.partial(_integrals, angles, bool(compensated), *geometry),
+            functools.partial(_integrals, arcminutes, bool(compensated), *geometry),
             whole_images(field),
             pixel_arcminutes(field, observed_z, box),
             input_core_dims=[IMAGE_DIMS, []],
-            output_core_dims=[[sky.THETA]],
+            output_core_dims=[[angles.THETA]],
             dask="parallelized",
             output_dtypes=[float],
-            dask_gufunc_kwargs={"output_sizes": {sky.THETA: len(angles)}},
+            dask_gufunc_kwargs={"output_sizes": {angles.THETA: len(arcminutes)}},
         )
-        attrs = sky.photometry_attrs(field.attrs, compensated) | sky.observer_attrs(observed_z)
+        attrs = angles.photometry_attrs(field.attrs, compensated) | angles.observer_attrs(
+            observed_z
+        )
         measured[name] = xr.Variable(values.dims, values.data, attrs)
     coords = {n: c.variable for n, c in images.coords.items() if set(IMAGE_DIMS).isdisjoint(c.dims)}
-    coords |= sky.theta_coords(angles)
+    coords |= angles.theta_coords(arcminutes)
     if isinstance(images, xr.Dataset):
         return xr.Dataset(measured, coords, images.attrs)
     return xr.DataArray(measured[images.name], coords, name=images.name)
@@ -151,7 +155,7 @@ def _integrals(
     """
     pixel_sizes, sides = np.broadcast_to(pixel_sizes, images.shape[:-2]), images.shape[-2:]
     integrals = np.full((*pixel_sizes.shape, len(radii)), np.nan)
-    outermost = radii[-1] * (sky.RING_RADIUS if compensated else 1)
+    outermost = radii[-1] * (angles.RING_RADIUS if compensated else 1)
     has_values = ~np.isnan(images).all(axis=(-2, -1))
     for pixel in np.unique(pixel_sizes[has_values & (pixel_sizes > 0)]).tolist():
         reach = outermost / pixel
@@ -172,7 +176,7 @@ def _integrals(
         for radius in radii / pixel:
             weights = _disc_shares(radius, *edges)
             if compensated:
-                weights = 2 * weights - _disc_shares(sky.RING_RADIUS * radius, *edges)
+                weights = 2 * weights - _disc_shares(angles.RING_RADIUS * radius, *edges)
             columns.append(pixel**2 * np.einsum("nuv,uv->n", near, weights))
         integrals[chosen] = np.transpose(columns)
     return integrals
