@@ -1,4 +1,4 @@
-"""Stacks of kSZ and tSZ along z through the whole box, with h5py, cKDTree and NumPy on all cores."""
+"""Stacks of kSZ and tSZ through the whole box, with h5py, cKDTree and NumPy on all cores."""
 
 import h5py
 import numpy as np

@@ -23,7 +23,6 @@ WIDE_SHAPE = 1030, 2**18  # a chunk to each row
 _BIG = {"where": "Group_M_Crit200 > 1e13"}
 _TABLE = xr.DataArray([1e-24, 3e-23], {"temperature": [1e4, 1e9]})
 _OPTIONS = {
-    "aperture_photometry": {"observed_z": 0.1} | _BIG,
     "aperture_sum": _BIG,
     "compton_y": _BIG,
     "galaxy_overdensity": {"rank": 2},
@@ -32,7 +31,6 @@ _OPTIONS = {
     "profiles": _BIG,
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupSFR", "bins": [1e10, 1e13, 1e16]},
     "stamps": {"fields": "Mgas", "pixels": 4} | _BIG,
-    "sz_stack": {"observed_z": 0.1},
 }
 _NOT_STORED = "mesh_spectrum", "published_grids", "published_maps", "published_spectrum"
 _OTHER_SPELLINGS = {

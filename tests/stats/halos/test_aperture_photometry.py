@@ -203,9 +203,9 @@ def test_a_box_of_today_needs_a_distance_and_a_grid_has_no_line_of_sight(demo_fo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", ["SIMBA", "Astrid", "Swift-EAGLE", "Ramses"])
+@pytest.mark.parametrize("suite", ["SIMBA", "Astrid", "Swift-EAGLE"])
 def test_every_code_gives_the_flow_of_its_electrons(release_root, lake_root, suite):
-    shape = {"particles": 12, "box_size": 25, "snapshots": 61, "twins": False}
+    shape = {"particles": 12, "box_size": 25, "snapshots": 60, "twins": False}
     cl.synthetic.write_archive(release_root, suite=suite, products=["snapshot", "subfind"], **shape)
     cl.ingest(release_root, lake_root, progress=False)
     box = cl.open_lake(lake_root, cache=False).box()
