@@ -61,6 +61,13 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         runs = cl.open_lake(galaxies, cache=False)
         return runs.apply(cl.stats.correlation_function, where=GALAXIES).compute()
 
+    def stacking() -> Callable[[], object]:
+        runs, halos = (
+            cl.open_lake(arena.lake_with_halos, cache=False),
+            {"top": 25, "by": "GroupMass"},
+        )
+        return lambda: runs.apply(cl.stats.sz_stack, observed_z=0.5, **halos).compute()
+
     def ingest() -> None:
         cl.ingest(arena.source, output, progress=False)
         shutil.rmtree(output)
@@ -73,6 +80,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
         "10,000 DM rays": lambda: opened().apply(cl.stats.sightlines, count=10_000).compute(),
         "ξ(r) of 1,024 runs": correlate,
+        "SZ stacks": stacking(),
         "Ingesting snapshots": ingest,
     }
 

@@ -101,9 +101,12 @@ def test_ramses_has_cells_and_a_user_may_choose(tmp_path, fields, option, kernel
         single_box_lake(tmp_path, data).box(), positions=[9, 9], kernel=option
     )
     assert found.kernel == kernel
-    assert pytest.approx(
-        to_dm(electron_density(data["PartType0"]) * SIZE) * (kernel == "voronoi"), 1e-6
-    ) == found.DM
+    assert (
+        pytest.approx(
+            to_dm(electron_density(data["PartType0"]) * SIZE) * (kernel == "voronoi"), 1e-6
+        )
+        == found.DM
+    )
 
 
 @pytest.mark.parametrize("radius", [0, np.nan, 1e9])
