@@ -45,7 +45,7 @@ OPTIONS = {
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupLen", "limits": (1, 1e16)},
     "star_formation_rate_density": {"source": "gas"},
 }
-OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram"}
+OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram", "sightlines"}
 OF_OTHER_INPUTS = {"mesh_spectrum", "published_grids", "published_maps", "published_spectrum"}
 OF_OTHER_INPUTS |= {"suppression"}  # which an N-body run does not have
 

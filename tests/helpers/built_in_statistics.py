@@ -16,6 +16,7 @@ OPTIONS = {
     "published_grids": {"fields": "Mgas"},
     "published_maps": {"fields": "Mtot"},
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupMass * sigma8", "bins": [1e9, 1e17]},
+    "sightlines": {"count": 3},
     "stamps": BIG | {"fields": "Mtot", "pixels": 4, "twin": True},
     "sz_stack": {"observed_z": 0.1},
 }

@@ -62,7 +62,7 @@ class Rays:
 
     def __init__(self, box: Box, options: RayStatistic, *, empty: bool = False) -> None:
         """Check the options and place the rays. With `empty`, no halos are chosen."""
-        check_whole_box(box, "a ray through its box")
+        check_whole_box(box, "a ray through its whole box")
         check_choice("axis", options.axis, AXES)
         limits.SEED.check("seed", options.seed)
         self.box, self.axis, self._options = box, AXES.index(options.axis), options

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from msgspec.structs import replace
 
 from camels_lake import limits
 from camels_lake.box import Box, ParticleField, Particles, split_product
@@ -19,7 +20,12 @@ from camels_lake.schema.choices import as_list
 from camels_lake.schema.maps import MAP_FIELDS, MapField
 from camels_lake.stats.bins import bin_labels
 from camels_lake.stats.halos.samples import Length
-from camels_lake.stats.imaging.channels import SUM, field_attrs, particle_map_field
+from camels_lake.stats.imaging.channels import (
+    SUM,
+    depends_on_sight,
+    field_attrs,
+    particle_map_field,
+)
 from camels_lake.stats.rays.choice import LENGTH_UNIT, Rays, RayStatistic, length_label
 from camels_lake.stats.rays.tracing import RayTracer
 
@@ -53,7 +59,7 @@ class Sightlines(RayStatistic):
 
         - "DM": the observed dispersion measure, the integral of n_e dl / (1 + z), in pc/cm^3.
         - "N_e", "N_HI": the proper columns of free electrons and of atomic hydrogen, in cm^-2.
-        - Any named map of the gas, such as "y", "tau", "Mgas" or "T", in the map's units.
+        - Any named map of the gas, such as "y", "kSZ", "Mgas" or "T", in the map's units.
 
         Any other name is a field of the gas, and needs a `weight`.
     {sightlines.RAYS}
@@ -138,7 +144,9 @@ class _SightlinePlan:
         self.shape = len(self.rays), options.bins or 1
         self._spans = self._integrated_spans()
         names = as_list("fields", options.fields, str, "a name")
-        self.fields = {name: _definition(box, name, options.weight) for name in names}
+        self.fields = {
+            name: _definition(box, name, options.weight, self.rays.axis) for name in names
+        }
         gas = box.species("gas")
         self.products = {
             product: _per_volume(gas, product, name)
@@ -212,7 +220,7 @@ class _SightlinePlan:
         return bin_labels(DISTANCE, np.linspace(low, high, self.shape[1] + 1), attrs)
 
 
-def _definition(box: Box, name: str, weight: str | None) -> MapField:
+def _definition(box: Box, name: str, weight: str | None, axis: int) -> MapField:
     """Return what a field sums, as the definition of a map: a ray is an infinitely small pixel."""
     field = COLUMNS.get(name) or box.map_field(name)
     if field is None and weight is not None:
@@ -222,7 +230,7 @@ def _definition(box: Box, name: str, weight: str | None) -> MapField:
             f"{unknown_name('field of a sightline', name, _NAMED)} For a field of the gas, state "
             f'its weighting: weight="Masses" or "Volume" for a mean, or "{SUM}" for a column.'
         )
-    return field
+    return replace(field, sum=f"{field.sum}[{axis}]") if depends_on_sight(field) else field
 
 
 def _per_volume(gas: Particles, product: str, needed_for: str) -> ParticleField:

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from camels_lake.box import Box, ParticleField
-from camels_lake.errors import MissingDataError
 from camels_lake.kernels.blocks import ROWS_PER_BLOCK, ReusedBuffers
 from camels_lake.kernels.sightlines.envelope import ROW
 from camels_lake.kernels.sightlines.segments import (
@@ -37,12 +36,8 @@ class RayTracer:
     """
 
     def __init__(self, box: Box, fields: Sequence[ParticleField], kernel: str | None) -> None:
-        """Take `fields` of the gas, and the user's option `kernel`. A box needs gas."""
+        """Take `fields` of the gas, and the user's option `kernel`."""
         self._box, self._fields, self._gas = box, list(fields), box.species("gas")
-        if not self._gas.stored_rows:
-            raise MissingDataError(
-                f"{box.label} has no gas for rays to cross. Select a hydrodynamic run."
-            )
         self._gas.field("Coordinates", "code")
         self.kernel, self._radii = open_kernel(box, kernel)
         self._geometry = [self._radii, self._gas.field("Volume", "comoving")] if self._radii else []
@@ -64,9 +59,9 @@ class RayTracer:
         """Yield the segments of batches of rays along `axis`, and each field's values over them.
 
         `positions` are (n, 2), in comoving Mpc/h and the image axes of maps. A batch's rays lie
-        together, so it reads only its own part of the box.
+        together, so it reads only its own part of the box. Without gas there is no batch.
         """
-        if not len(positions):
+        if not (len(positions) and self._gas.stored_rows):
             return
         retain_freed_blocks()
         search = RaySearch(self._gas, self._radii, axis)

@@ -134,6 +134,16 @@ def test_bad_options_are_refused_before_anything_is_read(lake, options, message)
         lake.apply(cl.stats.sightlines, **options)
 
 
-def test_a_box_without_gas_is_refused(tmp_path):
-    with pytest.raises(cl.MissingDataError, match="no gas"):
-        single_box_lake(tmp_path, dark_matter(1e3 * POSITIONS)).apply(cl.stats.sightlines)
+def test_a_box_without_gas_has_no_columns_and_no_means(tmp_path):
+    lake = single_box_lake(tmp_path, dark_matter(1e3 * POSITIONS))
+    found = lake.apply(cl.stats.sightlines, fields=["DM", "T"], count=2)
+    assert (found.DM == 0).all()
+    assert found["T"].isnull().all()
+
+
+def test_gas_that_recedes_along_the_ray_has_a_negative_ksz(tmp_path):
+    data = gas_at(POSITIONS[:1])
+    data["PartType0"]["Velocities"] = np.array([[100, 300, -50]], "f4")
+    box = single_box_lake(tmp_path, data).box()
+    found = cl.stats.sightlines(box, ["kSZ", "tau"], count=1, axis="y")
+    assert (found.kSZ / found.tau).item() == pytest.approx(-300 * A**0.5 / 299_792.458, 1e-5)
