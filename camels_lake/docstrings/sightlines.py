@@ -5,7 +5,8 @@ from camels_lake.docstrings.statistics import HALO_CHOICE
 RAYS = f"""\
 positions
     The rays' positions as an (n, 2) array in comoving Mpc/h, in the image axes of maps: (y, z)
-    along x, (z, x) along y, and (x, y) along z. By default the rays are random.
+    along x, (z, x) along y, and (x, y) along z. A flat list is read in pairs. By default the rays
+    are random.
 count
     The number of random rays, 1,000 by default. With `impact`, it is the number in each ring around
     each halo, 8 by default.

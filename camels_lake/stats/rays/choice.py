@@ -158,8 +158,9 @@ def _checked_positions(value: Any, size: float) -> np.ndarray:
     positions = np.empty(0)
     with suppress(TypeError, ValueError):
         positions = np.asarray(value).astype(float, casting="same_kind")
-    is_list_of_pairs = positions.size and positions.ndim <= 2 and positions.shape[-1:] == (2,)
-    if not (is_list_of_pairs and np.isfinite(positions).all()):
+    if positions.ndim == 1 and not len(positions) % 2:  # as it is typed on a command line
+        positions = positions.reshape(-1, 2)
+    if not (positions.size and positions.shape[1:] == (2,) and np.isfinite(positions).all()):
         raise UsageError(
             f"positions has two finite numbers for each ray, not {short_repr(value)}. Along z they "
             "are x and y, along x they are y and z, and along y they are z and x."
@@ -169,4 +170,4 @@ def _checked_positions(value: Any, size: float) -> np.ndarray:
             f"A ray at {far[0]:g} is far outside the box, whose side is {size:g} {LENGTH_UNIT}. "
             "Give positions in comoving Mpc/h."
         )
-    return positions.reshape(-1, 2)
+    return positions
