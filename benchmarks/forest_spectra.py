@@ -22,6 +22,6 @@ def optical_depths(arena: Arena) -> Iterator[Row]:
     peer = arena.run("fakespectra", "spectra", folder=arena.snapshots[0], repeats=1, **rays)
     ratio = peer.answer["value"] / spheres.answer["value"]
     verdict = agreed(float(np.median(abs(ratio - 1))), 2e-3, "median depth")
-    feature = f"{SPECTRA:,} Lyman-α spectra"
+    feature = f"{SPECTRA:,} Lyman-alpha spectra"
     yield Row(feature, ours, "fake_spectra", peer, "as in the next row")
     yield Row(f"{feature}, `like_fake_spectra`", spheres, "fake_spectra", peer, verdict)

@@ -5,7 +5,8 @@ from camels_lake.docstrings.statistics import HALO_CHOICE
 RAYS = f"""\
 positions
     The rays' positions as an (n, 2) array in comoving Mpc/h, in the image axes of maps: (y, z)
-    along x, (z, x) along y, and (x, y) along z. By default the rays are random.
+    along x, (z, x) along y, and (x, y) along z. A flat list is read in pairs. By default the rays
+    are random.
 count
     The number of random rays, 1,000 by default. With `impact`, it is the number in each ring around
     each halo, 8 by default.
@@ -24,6 +25,6 @@ KERNEL = """\
 kernel
     How gas fills space. The default is the code's own: "voronoi" for Arepo and Ramses, which gives
     each point to the nearest cell, and otherwise its SPH kernel. The kernels are "cubic",
-    "quartic", "quintic", "wendland_c2", "wendland_c4" and "wendland_c6". "top_hat" spreads each cell
-    over a sphere whose radius is the cube root of its volume, as fake_spectra does.
+    "quartic", "quintic", "wendland_c2", "wendland_c4" and "wendland_c6". "top_hat" spreads each
+    cell over a sphere whose radius is the cube root of its volume, as fake_spectra does.
 """

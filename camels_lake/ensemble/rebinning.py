@@ -84,6 +84,11 @@ def _rebin_all(spectra: Sequence[Any], bins: Bins) -> list[xr.DataArray]:
     for power in spectra:
         if not isinstance(power, xr.DataArray) or "k" not in power.dims:
             raise UsageError(f"rebin takes spectra over `k`, not {type(power).__name__}.")
+        if power.k.attrs.get("units") == "s/km":
+            raise UsageError(
+                "rebin takes spectra in h/Mpc. Flux power spectra have the same bins in all boxes: "
+                "choose them with bins= of flux_power_spectrum."
+            )
         if absent := _SPECTRUM_COORDS - set(power.coords):
             raise UsageError(f"rebin needs a spectrum's coordinates, but {min(absent)} is gone.")
     if are_edges(bins):

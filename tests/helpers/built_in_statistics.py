@@ -5,6 +5,7 @@ import camels_lake as cl
 AT_LAST_SNAPSHOT = "published_grids", "published_maps", "mass_growth"
 BIG = {"where": "Group_M_Crit200 > 1e13"}
 OPTIONS = {
+    "aperture_photometry": BIG | {"observed_z": 0.1},
     "aperture_sum": BIG | {"members": True},
     "compton_y": BIG,
     "galaxy_overdensity": {"rank": 2, "limits": (1e7, 1e15), "bins": 3},
@@ -15,6 +16,10 @@ OPTIONS = {
     "published_grids": {"fields": "Mgas"},
     "published_maps": {"fields": "Mtot"},
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupMass * sigma8", "bins": [1e9, 1e17]},
+    "sightlines": {"count": 3},
     "stamps": BIG | {"fields": "Mtot", "pixels": 4, "twin": True},
+    "sz_stack": {"observed_z": 0.1},
 }
+FOREST = "flux_pdf", "flux_power_spectrum", "lyman_alpha", "mean_flux"
+OPTIONS |= {name: {"count": 3, "pixels": 32} for name in FOREST}
 BUILT_IN = [name for name in cl.stats.__all__ if name != "mesh_spectrum"]  # which takes no box

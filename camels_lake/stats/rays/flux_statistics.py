@@ -155,7 +155,7 @@ class FluxPowerSpectrum(_FluxStatistic):
     """Compute the 1D power spectrum of the transmitted flux of the Lyman-alpha forest.
 
     It is the rays' extent in km/s times the mean squared Fourier mode of F / mean(F) - 1, where F
-    is exp(-tau) from `cl.stats.lyman_alpha`, and its mean is that of all rays. Reads what that does.
+    is exp(-tau) from `cl.stats.lyman_alpha`, and reads what that does. The mean is of all rays.
 
     Parameters
     ----------
@@ -173,7 +173,7 @@ class FluxPowerSpectrum(_FluxStatistic):
     xarray.DataArray
         The power in km/s over ``k``, a bin's centre in s/km, with the edges ``k_low`` and
         ``k_high``. It is NaN in a bin that reaches below the box's first mode or above its last.
-        With ``bins="modes"`` it is over ``mode``, from 1, and each box has its own coordinate ``k``.
+        With ``bins="modes"`` it is over ``mode``, from 1, and ``k`` differs between boxes.
 
     Examples
     --------
@@ -194,7 +194,7 @@ class FluxPowerSpectrum(_FluxStatistic):
         edges = bin_edges("bins", self.bins, _K_LIMITS)
         if edges[0] <= 0:
             raise UsageError(
-                f"The edges in bins= are wavenumbers above 0 in s/km, but the first is {edges[0]:g}. "
+                f"The edges in bins= are wavenumbers above 0 in s/km, but one is {edges[0]:g}. "
                 "Give the values themselves, and not their logarithms."
             )
         return edges

@@ -75,7 +75,7 @@ def _open_atomic_density(box: Box, field: Callable[[str], ParticleField]) -> Par
 
 
 def _open_hydrogen(box: Box, star_forming: StarForming) -> list[ParticleField]:
-    """Open the comoving mass density of the gas's HI, and the temperature that broadens its line."""
+    """Open the comoving mass density of HI, and the temperature that broadens its line."""
     gas = box.species("gas")
     field = partial(gas.field, units="comoving", needed_for=("Lyman-alpha absorption",))
     kelvin = field("Temperature")

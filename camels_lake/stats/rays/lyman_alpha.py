@@ -106,7 +106,7 @@ class ForestStatistic(RayStatistic):
         return self.absorption(box, Rays(box, self)).memory()
 
     def spectra(self, box: Box, rays: Rays) -> tuple[np.ndarray, float]:
-        """Return the optical depths over (ray, pixel), and the factor that `mean_flux` gave them."""
+        """Return the optical depths over (ray, pixel), and the factor that scaled them."""
         depths = self.absorption(box, rays).optical_depths()
         if self.mean_flux is None:
             return depths, 1.0

@@ -173,6 +173,8 @@ def test_bins_of_k_mean_the_same_in_every_run(runs):
     for of_modes, of_bins in zip(modes, binned, strict=True):
         expected = np.interp(fine, of_modes.k, of_modes, np.nan, np.nan).mean(axis=0)
         assert_allclose(of_bins, expected, rtol=1e-3)
+    with pytest.raises(cl.UsageError, match="bins= of flux_power_spectrum"):
+        cl.ensemble.rebin(binned)
     assert binned.notnull().sum("k").values.tolist() == [2, 3]
 
 
