@@ -4,7 +4,7 @@ from functools import partial
 
 import camels_lake as cl
 
-RUNS, SNAPSHOTS, RAYS = 4, 6, 2000  # of each set: every box is a pass over its gas
+RUNS, SNAPSHOTS, RAYS = 4, 6, 5000  # of each set: every box is a pass over its gas
 
 
 def relation(variable, title, lake, ax):

@@ -58,6 +58,7 @@ def test_each_field_has_its_physical_value(lake):
     assert integral["Temperature*Volume"].item() == pytest.approx(warmth, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 2])
 def test_rays_about_halos_lie_on_rings_and_can_stop_there(lake, axis):
     about = {"impact": [0, 2], "scale": "Group_R_Crit200", "count": 3, "axis": "xyz"[axis]}

@@ -103,6 +103,7 @@ def test_steps_along_a_ray_are_exact_and_add_up(clumpy):
     np.testing.assert_allclose(steps.sum("distance"), whole, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_real_arepo_cells(shared_data, tmp_path):
     cl.ingest(shared_data / "arepo", tmp_path, fields=["tau"])
     for snapshot in (4, 11):
