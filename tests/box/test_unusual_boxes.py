@@ -41,6 +41,7 @@ OPTIONS = {
     "stamps": {"fields": "Mstar", "pixels": 3},
     "aperture_photometry": {"radii": 0.1, "beam": 0},
     "sz_stack": {"radii": 0.1, "beam": 0},
+    "flux_power_spectrum": {"count": 5, "mean_flux": 0.5},  # or no light would get through
     "power_spectrum": {"species": ["stars", "bh", "halos"], "mesh": 3},
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupLen", "limits": (1, 1e16)},
     "star_formation_rate_density": {"source": "gas"},

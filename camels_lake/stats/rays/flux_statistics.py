@@ -39,6 +39,12 @@ class _FluxStatistic(ForestStatistic):
             )
         super().__post_init__()
 
+    def spectra(self, box: Box, rays: Rays) -> tuple[np.ndarray, float]:
+        """Return the optical depths and their factor, or NaN for a box without gas."""
+        if not box.count("gas"):
+            return np.full((1, self.pixels), np.nan, np.float32), math.nan
+        return super().spectra(box, rays)
+
     def checked_attrs(self, box: Box) -> dict[str, Any]:
         """Check the options against a box, and return the attributes of a result."""
         return self.attrs | {"sightlines": len(Rays(box, self, empty=True)), "pixels": self.pixels}

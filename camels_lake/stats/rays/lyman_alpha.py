@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -172,15 +171,15 @@ class LymanAlpha(ForestStatistic):
 
     def _labelled(self, box: Box, rays: Rays, depths: np.ndarray, extent: float) -> xr.DataArray:
         """Return optical depths over (ray, pixel) with labels, for an `extent` in km/s."""
-        speed = partial(dict, units="km/s")
+        speed = {"long_name": "velocity", "units": "km/s"}
         centres = (np.arange(self.pixels) + 0.5) * (extent / self.pixels)
-        coords: dict[str, Any] = {"velocity": ("velocity", centres, speed(long_name="velocity"))}
+        coords: dict[str, Any] = {"velocity": ("velocity", centres, speed)}
         if rays.sample is not None:  # All that differs between the boxes of a table lies over rows.
             by_row = np.broadcast_to(centres, (len(rays.sample), self.pixels))
             flow = rays.sample.centers[:, rays.axis] % box.size * (extent / box.size)
             coords = {
-                "velocity": ((ROW, "velocity"), by_row, speed(long_name="velocity")),
-                "halo_velocity": (ROW, flow, speed(long_name="Hubble flow at the halo")),
+                "velocity": ((ROW, "velocity"), by_row, speed),
+                "halo_velocity": (ROW, flow, speed | {"long_name": "Hubble flow at the halo"}),
             }
         attrs = {"long_name": "Lyman-alpha optical depth", "units": "1"} | self.attrs
         return rays.dataset({"tau": (("velocity",), depths, attrs)}, coords, {})["tau"]
