@@ -3,7 +3,7 @@
 import camels_lake as cl
 
 RUNS = 4  # of each set: every box is a pass over its gas
-SPECTRA = {"count": 500}  # Add mean_flux= to scale every box to an observed value.
+SPECTRA = {"count": 200}  # Add mean_flux= to scale every box to an observed value.
 
 
 def forest(statistic, lake):
@@ -16,7 +16,7 @@ def power(lake, ax):
 
 
 def distribution(lake, ax):
-    cl.plot.bands(forest(cl.stats.flux_pdf, lake), log=True, ax=ax).set_title("Flux PDF")
+    cl.plot.bands(forest(cl.stats.flux_pdf, lake), ax=ax).set(title="Flux PDF", xscale="linear")
 
 
 if __name__ == "__main__":
