@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.errors import UsageError, refusing_unknown_options
+from camels_lake.errors import MissingDataError, UsageError, refusing_unknown_options
 from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.stats.bins import checked_increasing
 
@@ -98,7 +98,7 @@ def macquart_relation(
 
 
 def _checked_dm(rays: xr.Dataset | xr.DataArray) -> xr.DataArray:
-    """Return the DM of whole rays over snapshots, or raise a UsageError that says what is amiss."""
+    """Return the DM of whole rays over snapshots, or raise an error that says what is amiss."""
     dm = rays.get("DM") if isinstance(rays, xr.Dataset) else rays
     is_dm = isinstance(dm, xr.DataArray) and dm.attrs.get("units") == _UNITS
     if dm is None or not is_dm or not {"length", "redshift", "Omega0"} <= set(dm.coords):
@@ -110,12 +110,12 @@ def _checked_dm(rays: xr.Dataset | xr.DataArray) -> xr.DataArray:
         raise UsageError("macquart_relation takes whole rays. Leave out bins= of sightlines.")
     sizes = {dim: dm.sizes.get(dim, 1) for dim in ("snapshot", "sightline")}
     if min(sizes.values()) < 2:
-        raise UsageError(
+        raise MissingDataError(
             "macquart_relation needs at least two snapshots and two rays, but this has "
             f"{sizes['snapshot']} and {sizes['sightline']}. Select more, as with z=slice(0, 2)."
         )
     if not (lowest := float(dm.redshift.min())) <= _NEARLY_TODAY:
-        raise UsageError(
+        raise MissingDataError(
             f"The lowest output is at z = {lowest:.3g}, but the way to a source starts at z = 0. "
             "Select that output too."
         )

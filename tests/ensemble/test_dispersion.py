@@ -72,5 +72,5 @@ def test_one_run_and_default_redshifts(rays):
     ],
 )
 def test_other_results_are_refused(rays, change, message):
-    with pytest.raises(cl.UsageError, match=message):
+    with pytest.raises(cl.LakeError, match=message):
         cl.ensemble.macquart_relation(change(rays))

@@ -104,8 +104,10 @@ class RayTracer:
         return segments, values
 
     def _read_at(self, fields: list[ParticleField], rows: np.ndarray) -> list[np.ndarray]:
-        """Read fields at stored rows in any order. Formulas are evaluated at those rows alone."""
+        """Read fields at stored rows, which may repeat and come in any order."""
         values = [np.empty((len(rows), *field.row_shape), field.dtype) for field in fields]
+        if not fields:
+            return values
         ranks = rows // np.uint32(ROWS_PER_BLOCK["cpu"])
         offsets = rank_in_place(ranks, self._gas.stored_rows // ROWS_PER_BLOCK["cpu"] + 1)
         by_block = np.empty(len(rows), np.uint32)
@@ -120,8 +122,12 @@ class RayTracer:
             block = block_at(first, int(wanted.max()) + 1)
             buffers.release()
             wanted -= first
-            columns = [column.take(wanted, axis=0) for column in block.load(buffers.empty)]
-            for array, out in zip(block.make(columns), values, strict=True):
+            columns = block.load(buffers.empty)
+            if len(wanted) < len(columns[0]):
+                arrays = block.make([column.take(wanted, axis=0) for column in columns])
+            else:  # Each particle lies on many rays.
+                arrays = tuple(array.take(wanted, axis=0) for array in block.make(columns))
+            for array, out in zip(arrays, values, strict=True):
                 scatter_rows(np.ascontiguousarray(array, out.dtype), targets, out)
 
         thread_for_each(read, np.flatnonzero(np.diff(offsets)), scratch=ReusedBuffers)

@@ -49,6 +49,7 @@ DIGESTS = {
     "profiles": "42edd138",
     "projected_correlation_function": "3aadb53b",
     "relation": "c4f1d9b2",
+    "sightlines": "fbae8b33",
     "stamps": "f456a284",
     "star_formation_rate": "232684cc",
     "star_formation_rate_density": "0358165b",
