@@ -284,6 +284,7 @@ def test_cutouts_are_counted_before_they_are_divided_among_passes(one):
 
 
 AROUND_HALOS = {"aperture_sum", "compton_y", "contamination", "match_halos", "profiles", "stamps"}
+AROUND_HALOS |= {"aperture_photometry", "sz_stack"}
 OF_OTHER_INPUTS = {"mesh_spectrum", "subhalo_temperatures"}
 OPTIONS = {
     "maps": {"fields": "Mgas", "pixels": 4},
@@ -307,6 +308,13 @@ def test_a_statistic_of_the_whole_box_is_refused_with_advice(lake, one, name):
             with pytest.raises(cl.UsageError, match="is a zoom"):
                 lake.apply(statistic, **options)
     assert not reads
+
+
+def test_photometry_of_a_zoom_needs_a_depth(one):
+    target = {"where": "is_target", "radii": 0.5, "beam": 0.2}
+    with pytest.raises(cl.UsageError, match=r"is a zoom.*depth="):
+        one.apply(cl.stats.aperture_photometry, **target)
+    assert one.apply(cl.stats.aperture_photometry, depth=2, compensated=False, **target).tau > 0
 
 
 def test_other_uses_of_the_whole_box_are_refused(lake):

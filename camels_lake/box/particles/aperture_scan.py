@@ -19,10 +19,11 @@ from camels_lake.box.particles.crowded_layers import (
     PositionIndex,
     is_crowded,
 )
-from camels_lake.box.particles.fields import ParticleField, read_fields, read_rows
+from camels_lake.box.particles.fields import ParticleField, evaluate_fields, leaf_fields, read_rows
 from camels_lake.box.particles.membership import Membership
 from camels_lake.box.particles.species import Particles
 from camels_lake.errors import UsageError
+from camels_lake.kernels.blocks import ReusedBuffers
 from camels_lake.kernels.spatial.cutouts import (
     covering_patches,
     merge_row_ranges,
@@ -31,6 +32,7 @@ from camels_lake.kernels.spatial.cutouts import (
     rows_in_aperture,
     rows_of_owner,
 )
+from camels_lake.runtime.memory import retain_freed_blocks
 from camels_lake.runtime.threads import cores, thread_map
 from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS
 
@@ -316,12 +318,15 @@ class ApertureScan:
         """Read one layer in blocks of at most `rows` rows, without choosing or copying particles.
 
         This suits large apertures that overlap, for a kernel that tests the positions itself.
-        Rows that no aperture touches are skipped, and `only` is not applied.
+        Rows that no aperture touches are skipped, and `only` is not applied. Each block overwrites
+        the one before.
 
         :meta private:
         """
         numbers, spans, edges = self._spans(layer)
-        owners = numbers.repeat(np.diff(edges))
+        owners, fields = numbers.repeat(np.diff(edges)), [*self._selectors.values(), *self._fields]
+        leaves, buffers = leaf_fields(fields), ReusedBuffers()
+        retain_freed_blocks()
         for first in range(
             self._slab_offsets[layer.start] // rows * rows, spans.max(initial=0), rows
         ):
@@ -330,7 +335,9 @@ class ApertureScan:
                 continue
             clipped = spans[inside].clip(first, first + rows)
             start, stop = int(clipped.min()), int(clipped.max())
-            arrays = read_fields([*self._selectors.values(), *self._fields], start, stop)
+            buffers.release()
+            columns = {leaf: leaf.make(start, stop, buffers.empty) for leaf in leaves}
+            arrays = evaluate_fields(fields, columns)
             selectors = dict(zip(self._selectors, arrays, strict=False))
             values = arrays[len(selectors) :]
             if "species_mask" in selectors:

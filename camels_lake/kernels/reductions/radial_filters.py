@@ -50,21 +50,22 @@ def _weighted_sum(first: np.ndarray, second: np.ndarray) -> float:
 
 @kernel
 def _find_radii(
-    x: np.ndarray,
-    y: np.ndarray,
-    z: np.ndarray,
+    xyz: np.ndarray,
     cylinders: Cylinders,
     number: int,
     scale: float,
     radii: np.ndarray,
 ) -> None:
-    """Fill `radii` with `scale` times the distances from a cylinder's axis; inf beyond its ends."""
+    """Fill `radii` with `scale` times the distances from a cylinder's axis; inf beyond its ends.
+
+    `xyz` has three coordinates for each particle. It is flat so that the compiler knows its stride.
+    """
     size, inverse = cylinders.box_size, 1 / cylinders.box_size
     (cx, cy, cz), (nx, ny, nz) = cylinders.centers[number], cylinders.sights[number]
     (mx, my, mz), (near, far) = cylinders.middles[number], cylinders.depths[number]
-    for row in range(len(x)):
+    for row in range(len(xyz) // 3):
         # Adjacent sections get the same offset to the last bit, so a particle is in exactly one.
-        dx, dy, dz = x[row] - cx, y[row] - cy, z[row] - cz
+        dx, dy, dz = xyz[3 * row] - cx, xyz[3 * row + 1] - cy, xyz[3 * row + 2] - cz
         dx -= size * np.floor((dx - mx) * inverse + 0.5)
         dy -= size * np.floor((dy - my) * inverse + 0.5)
         dz -= size * np.floor((dz - mz) * inverse + 0.5)
@@ -87,7 +88,7 @@ def add_filtered(
 ) -> None:
     """Add the particles in some cylinders, weighted by each filter, to `sums`.
 
-    `coordinates` are over (xyz, particle) and `values` over (channel, particle), both in float64.
+    `coordinates` are the flattened positions and `values` are over (channel, particle), in float64.
     `spans` are the (start, stop) rows to try, and `numbers` their cylinders, in ascending order.
     `sums` is over (slot, filter, channel), and `slots` has the slot of each span.
     """
@@ -98,12 +99,8 @@ def add_filtered(
     for span, number in enumerate(numbers):
         for start in range(spans[span, 0], spans[span, 1], _BATCH):
             stop = min(start + _BATCH, spans[span, 1])
-            x, y, z = (
-                coordinates[0, start:stop],
-                coordinates[1, start:stop],
-                coordinates[2, start:stop],
-            )
-            _find_radii(x, y, z, cylinders, number, last / filters.reach, radii)
+            xyz = coordinates[3 * start : 3 * stop]
+            _find_radii(xyz, cylinders, number, last / filters.reach, radii)
             # The particles inside move to the front, where `radii` becomes the upper node's share.
             count = np.uint64(0)
             for row in range(stop - start):

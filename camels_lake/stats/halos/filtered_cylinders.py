@@ -14,7 +14,7 @@ from camels_lake.stats.imaging.deposited_particles import DepositedParticles
 # As a fraction of the box. Nearer to a half, a slanted cylinder would need very many sections.
 LONGEST_REACH = 0.49
 
-_BLOCK_ROWS = 1 << 16  # so few that a block's fields stay in the processor's cache
+_BLOCK_ROWS = 1 << 17  # longer blocks leave the processor's cache, and shorter ones hold the GIL
 _ROW_BYTES, _CHANNEL_BYTES = 256, 32
 _SECTION_BYTES = 512
 
@@ -85,7 +85,7 @@ class FilteredCylinders:
             reaching = np.unique(halos[scan.reaching(layer)])
             sums = np.zeros((len(reaching), *shape))
             for positions, values, numbers, spans in scan.blocks(layer, _BLOCK_ROWS):
-                arrays = np.ascontiguousarray(positions.T, float), np.array(values, float)
+                arrays = np.ascontiguousarray(positions, float).ravel(), np.array(values, float)
                 slots = reaching.searchsorted(halos[numbers])
                 add_filtered(*arrays, numbers, spans, cylinders, filters, slots, sums)
             return reaching, sums

@@ -344,6 +344,14 @@ def test_a_curved_universe_that_was_ingested_as_flat_gets_its_own_ages(tmp_path,
     assert len(cl.verify(tmp_path / "lake", tmp_path / "release").done) == 1
 
 
+@pytest.mark.parametrize("code", WRITERS)
+def test_the_kinetic_sz_effect_of_every_code_is_the_flow_of_its_electrons(lakes, code):
+    density = ELECTRON_DENSITY if code == "ramses" else EXPECTED["ElectronDensity"]
+    depths = 6.6524587e-25 * 3.085678e24 * density * EXPECTED["Volume"] / (SIDE * A) ** 2
+    maps = lakes[code].maps("kSZ", pixels=1, slabs=1, kernel="cic")
+    np.testing.assert_allclose(maps.kSZ.squeeze(), -depths @ GAS["velocity"] / 299_792.458, 1e-3)
+
+
 def halo_lake(root, data, **options):
     """Return a lake of one box with these particles, and a catalog of large halos."""
     folder, halos = run_folder(root / "release"), random_halos()
