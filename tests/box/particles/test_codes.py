@@ -10,7 +10,7 @@ import camels_lake as cl
 from camels_lake.box.derived_fields import CODE_FORMULAS
 from camels_lake.cli import main
 from camels_lake.schema.codes import CODES
-from tests.helpers.code_conventions import GAS, ROWS, WRITERS, arepo, ramses, simba
+from tests.helpers.code_conventions import GAS, ROWS, SIDE, WRITERS, arepo, ramses, simba
 from tests.helpers.handmade_halos import random_halos, write_catalog
 from tests.helpers.handmade_snapshots import A, H, random_particles, run_folder, write_snapshot
 from tests.helpers.small_lakes import in_source_order, ingest_and_open, single_box_lake
@@ -346,8 +346,8 @@ def test_a_curved_universe_that_was_ingested_as_flat_gets_its_own_ages(tmp_path,
 
 @pytest.mark.parametrize("code", WRITERS)
 def test_the_kinetic_sz_effect_of_every_code_is_the_flow_of_its_electrons(lakes, code):
-    density = ELECTRON_DENSITY if code == "ramses" else EXPECTED["ElectronDensity"]
-    depths = 6.6524587e-25 * 3.085678e24 * density * EXPECTED["Volume"] / (SIDE * A) ** 2
+    density = ELECTRON_DENSITY if code == "ramses" else PHYSICAL["ElectronDensity"]
+    depths = 6.6524587e-25 * 3.085678e24 * density * PHYSICAL["Volume"] / (SIDE * A) ** 2
     maps = lakes[code].maps("kSZ", pixels=1, slabs=1, kernel="cic")
     np.testing.assert_allclose(maps.kSZ.squeeze(), -depths @ GAS["velocity"] / 299_792.458, 1e-3)
 
