@@ -24,6 +24,7 @@ DATA = random_particles(gas=3000, dm=500)
 REQUIRED = {"fields": "T", "kind": "halos", "x": "GroupMass", "y": "GroupSFR"}
 # Kept results are found by these. A new option of a built-in belongs in its `added_options`.
 DIGESTS = {
+    "aperture_photometry": "8ca58f86",
     "aperture_sum": "27ff62d9",
     "baryon_fraction": "cce20f56",
     "black_hole_mass": "8d92fa00",
@@ -56,6 +57,7 @@ DIGESTS = {
     "stellar_to_halo_ratio": "760c9bcc",
     "subhalo_temperature_function": "3333b4d2",
     "subhalo_temperatures": "c5ed1c8f",
+    "sz_stack": "6dbe2ec5",
 }
 
 
