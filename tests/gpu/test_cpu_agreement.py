@@ -69,6 +69,7 @@ def assert_same_pictures(gpu, cpu):
     [
         {"fields": list(MAP_FIELDS), "slabs": 3},
         {"fields": "Mtot", "pixels": 1},
+        {"fields": "kSZ", "axis": ["z", "x"], "kernel": "cic"},
         {"fields": "Mtot", "pixels": 70, "axis": "y"},
         {"fields": ["Mstar", "Mgas"], "kernel": "cic", "wind": False},
         {"fields": "Mtot", "kernel": "tracers", "slabs": 2},

@@ -311,7 +311,7 @@ def test_a_statistic_of_the_whole_box_is_refused_with_advice(lake, one, name):
 
 
 def test_photometry_of_a_zoom_needs_a_depth(one):
-    target = {"where": "is_target", "radii": 0.5, "beam": 0.2}
+    target = {"fields": "tau", "where": "is_target", "radii": 0.5, "beam": 0.2}
     with pytest.raises(cl.UsageError, match=r"is a zoom.*depth="):
         one.apply(cl.stats.aperture_photometry, **target)
     assert one.apply(cl.stats.aperture_photometry, depth=2, compensated=False, **target).tau > 0

@@ -10,7 +10,7 @@ from camels_lake.kernels.reductions.radial_filters import TabulatedFilters
 from camels_lake.stats.imaging.angles import RING_RADIUS, SIGMA_PER_FWHM
 
 _TAIL = 5  # in sigma; a disc gets under 3e-7 of a particle that is this far outside it
-_NODES_PER_SIGMA = 32  # with which a particle's weight is within 5e-5 of the filter's
+_NODES_PER_SIGMA = 32  # with which a particle's weight is within 1e-4 of the filter's
 
 
 @functools.lru_cache(maxsize=8)
