@@ -104,7 +104,7 @@ def photometry(
         )
         measured[name] = xr.Variable(values.dims, values.data, attrs)
     coords = {n: c.variable for n, c in images.coords.items() if set(IMAGE_DIMS).isdisjoint(c.dims)}
-    coords |= angles.theta_coords(arcminutes)
+    coords.update(angles.theta_coords(arcminutes))
     if isinstance(images, xr.Dataset):
         return xr.Dataset(measured, coords, images.attrs)
     return xr.DataArray(measured[images.name], coords, name=images.name)

@@ -60,7 +60,8 @@ def assert_same_pictures(gpu, cpu):
     """Assert that two datasets of maps or grids are not empty, and agree to rounding."""
     for name in cpu:
         assert np.nanmax(abs(cpu[name])) > 0
-        floor = 1e-9 * np.nanmax(abs(cpu[name]))
+        # Flows in opposite directions cancel in some pixels, and their rounding errors do not.
+        floor = (1e-7 if name == "kSZ" else 1e-9) * np.nanmax(abs(cpu[name]))
         np.testing.assert_allclose(gpu[name], cpu[name], rtol=2e-5, atol=floor, err_msg=name)
 
 

@@ -171,8 +171,8 @@ class PhotometryPlan:
 
     def _cylinders(self, rows: np.ndarray | slice) -> FilteredCylinders:
         """Return the cylinders around some of the sample's halos."""
-        geometry = (array[rows] for array in (self.sample.centers, self.sights, self.depths))
-        return FilteredCylinders(self.sample.box_size, *geometry, filters=self._filters)
+        centers, sights, depths = self.sample.centers[rows], self.sights[rows], self.depths[rows]
+        return FilteredCylinders(self.sample.box_size, centers, sights, depths, self._filters)
 
     @property
     def bytes_needed(self) -> int:
