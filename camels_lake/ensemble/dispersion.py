@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake import limits
-from camels_lake.errors import MissingDataError, UsageError, refusing_unknown_options
+from camels_lake.errors import MissingDataError, UsageError, is_number, refusing_unknown_options
 from camels_lake.query.provenance.attributes import records_provenance
 from camels_lake.stats.bins import checked_increasing
 
@@ -58,7 +58,7 @@ def macquart_relation(
         highest = float(dm.redshift.max())
         sources = np.linspace(0, highest, _DEFAULT_REDSHIFTS + 1)[1:]
     else:
-        listed = [z] if np.ndim(z) == 0 else z
+        listed = [z] if is_number(z) else z
         sources = checked_increasing("The redshifts in z=", listed, 1, limits.REDSHIFTS.most)
         if sources[0] < 0:
             raise UsageError(f"z= takes the redshifts of sources, not {sources[0]:g}.")

@@ -123,7 +123,7 @@ def search_block(
                         points[count, CENTER], points[count, B2] = ws[row], b2
                         points[count, ROW] = first_row + np.int64(row)
                         count += np.uint64(b2 < (radii[row] if has_kernels else radius) ** 2)
-        found = np.int64(count)
+        found = int(np.int64(count))
         if total + found + 1 > len(out):
             return False
         if has_kernels:

@@ -12,7 +12,14 @@ from numpy.typing import ArrayLike
 
 from camels_lake import limits
 from camels_lake.box import Box
-from camels_lake.errors import UsageError, check_choice, check_units, check_unused, short_repr
+from camels_lake.errors import (
+    UsageError,
+    check_choice,
+    check_units,
+    check_unused,
+    is_number,
+    short_repr,
+)
 from camels_lake.results import SelectionContext
 from camels_lake.schema.products import ROW, SNAPSHOT
 from camels_lake.stats.bins import checked_increasing
@@ -70,7 +77,7 @@ class Rays:
         self.dims: tuple[str, ...] = (SIGHTLINE,)
         self._coords: dict[str, Any] = {}
         if options.positions is not None:
-            check_unused(options, "count seed impact", "with positions=")
+            check_unused(options, "impact count seed", "with positions=")
             positions = _checked_positions(options.positions, box.size)
         else:
             limits.RAYS.check("count", options.count)
@@ -93,7 +100,7 @@ class Rays:
         """
         options, box, count = self._options, self.box, self._options.count or 0
         self.sample = sample = HaloSample(box, options, "comoving", empty=empty)
-        listed: Any = [options.impact] if np.ndim(options.impact) == 0 else options.impact
+        listed = [options.impact] if is_number(options.impact) else options.impact
         impacts = checked_increasing("The values of impact=", listed, 1, limits.BINS.most)
         if impacts[0] < 0:
             raise UsageError(f"impact= takes distances from a halo, not {impacts[0]:g}.")
@@ -155,7 +162,7 @@ def length_label(length: str) -> str:
 def _checked_positions(value: Any, size: float) -> np.ndarray:
     """Return the option `positions` as an array over (ray, uv), or raise a UsageError."""
     limits.RAYS.check_length("positions=", value)
-    positions = np.empty(0)
+    positions: np.ndarray = np.empty(0)
     with suppress(TypeError, ValueError):
         positions = np.asarray(value).astype(float, casting="same_kind")
     if positions.ndim == 1 and not len(positions) % 2:  # as it is typed on a command line

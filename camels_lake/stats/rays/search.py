@@ -169,7 +169,7 @@ class RaySearch:
             candidates.to_box_fractions(positions, size, self._axes, fractions)
             block = span[0], fractions, radii, *self._bounding_cells(*span)
             starts = np.empty(len(rays) + 1, np.int64)
-            inputs: Any = rays, reach, widest, self._index, block
+            inputs: tuple[Any, Any, Any, Any, Any] = rays, reach, widest, self._index, block
             while not candidates.search_block(*inputs, space.scratch, space.out, starts):
                 space.resize(4 * len(space.out))
             results[span] = Crossings(space.out[: starts[-1]].copy(), starts)

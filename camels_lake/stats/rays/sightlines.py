@@ -213,7 +213,7 @@ class _SightlinePlan:
         depth = self._box.size if self._options.depth is None else self._options.depth
         depth, unit = (1, length_label(depth)) if isinstance(depth, str) else (depth, LENGTH_UNIT)
         if self.rays.sample is None:
-            low, high, origin = 0, depth, "face of the box"
+            low, high, origin = 0.0, depth, "face of the box"
         else:
             low, high, origin = -depth / 2, 0 if self._options.stop_at_halo else depth / 2, "halo"
         attrs = {"long_name": f"distance from the {origin}", "units": unit}
