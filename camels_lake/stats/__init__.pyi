@@ -34,14 +34,21 @@ from .gas.star_formation_rate_density import (
 )
 from .gas.subhalo_temperatures import subhalo_temperature_function as subhalo_temperature_function
 from .gas.subhalo_temperatures import subhalo_temperatures as subhalo_temperatures
+from .halos.aperture_photometry import aperture_photometry as aperture_photometry
 from .halos.aperture_sums import aperture_sum as aperture_sum
 from .halos.aperture_sums import compton_y as compton_y
 from .halos.contamination import contamination as contamination
 from .halos.match_halos import match_halos as match_halos
 from .halos.profiles import profiles as profiles
 from .halos.stamps import stamps as stamps
+from .halos.sz_stack import sz_stack as sz_stack
 from .imaging.grids import grids as grids
 from .imaging.maps import maps as maps
 from .published import published_grids as published_grids
 from .published import published_maps as published_maps
 from .published import published_spectrum as published_spectrum
+from .rays.flux_statistics import flux_pdf as flux_pdf
+from .rays.flux_statistics import flux_power_spectrum as flux_power_spectrum
+from .rays.flux_statistics import mean_flux as mean_flux
+from .rays.lyman_alpha import lyman_alpha as lyman_alpha
+from .rays.sightlines import sightlines as sightlines

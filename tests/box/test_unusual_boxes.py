@@ -43,11 +43,15 @@ OPTIONS = {
     "maps": {"fields": "Mstar", "pixels": 3},
     "grids": {"fields": "Mstar", "pixels": 3},
     "stamps": {"fields": "Mstar", "pixels": 3},
+    "aperture_photometry": {"radii": 0.1, "beam": 0},
+    "sz_stack": {"radii": 0.1, "beam": 0},
+    "flux_power_spectrum": {"count": 5, "mean_flux": 0.5},  # or no light would get through
     "power_spectrum": {"species": ["stars", "bh", "halos"], "mesh": 3},
     "relation": {"kind": "halos", "x": "GroupMass", "y": "GroupLen", "limits": (1, 1e16)},
     "star_formation_rate_density": {"source": "gas"},
 }
-OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram"}
+OF_GAS = {"igm_temperature", "ionisation_history", "phase_diagram", "sightlines"}
+OF_GAS |= {"flux_pdf", "flux_power_spectrum", "lyman_alpha", "mean_flux"}
 OF_OTHER_INPUTS = {*OF_MESHES, "published_grids", "published_maps", "published_spectrum"}
 OF_OTHER_INPUTS |= {"suppression"}  # which an N-body run does not have
 

@@ -25,6 +25,7 @@ REQUIRED = {"fields": "T", "kind": "halos", "x": "GroupMass", "y": "GroupSFR"}
 REQUIRED |= {"field": "T", "bins": (1, 2)}
 # Kept results are found by these. A new option of a built-in belongs in its `added_options`.
 DIGESTS = {
+    "aperture_photometry": "8ca58f86",
     "aperture_sum": "27ff62d9",
     "baryon_fraction": "cce20f56",
     "bispectrum": "8a1da16e",
@@ -36,6 +37,8 @@ DIGESTS = {
     "correlation_function": "b5daab44",
     "field_pdf": "7f252040",
     "field_spectrum": "a8eb20f5",
+    "flux_pdf": "5b80d030",
+    "flux_power_spectrum": "60d6cfa9",
     "galaxy_overdensity": "08d68f79",
     "galaxy_size": "e333842f",
     "gas_metallicity": "d3212ce4",
@@ -43,17 +46,20 @@ DIGESTS = {
     "halo_mass_function": "7aff99c1",
     "igm_temperature": "5510fc70",
     "ionisation_history": "5601e97e",
+    "lyman_alpha": "1d92eb85",
     "maps": "508aac8b",
     "mass_function": "950ffbf3",
     "mass_growth": "86fb9ffe",
     "match_halos": "b76b09e9",
     "nearest_neighbours": "5a64d5ab",
+    "mean_flux": "d4e5b061",
     "pair_counts": "b21f8fc3",
     "phase_diagram": "76476077",
     "power_spectrum": "b99a3a54",
     "profiles": "42edd138",
     "projected_correlation_function": "3aadb53b",
     "relation": "c4f1d9b2",
+    "sightlines": "fbae8b33",
     "stamps": "f456a284",
     "star_formation_rate": "232684cc",
     "star_formation_rate_density": "0358165b",
@@ -61,6 +67,7 @@ DIGESTS = {
     "stellar_to_halo_ratio": "760c9bcc",
     "subhalo_temperature_function": "3333b4d2",
     "subhalo_temperatures": "c5ed1c8f",
+    "sz_stack": "6dbe2ec5",
 }
 
 
