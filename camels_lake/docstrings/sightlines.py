@@ -3,6 +3,7 @@
 from camels_lake.docstrings.statistics import HALO_CHOICE
 
 RAYS = f"""\
+{HALO_CHOICE}\
 positions
     The rays' positions as an (n, 2) array in comoving Mpc/h, in the image axes of maps: (y, z)
     along x, (z, x) along y, and (x, y) along z. A flat list is read in pairs. By default the rays
@@ -19,7 +20,7 @@ impact
     halo. They are in comoving Mpc/h, unless `scale` is given.
 scale
     The unit of `impact`: a length of the catalog, such as "Group_R_Crit200".
-{HALO_CHOICE}"""
+"""
 
 KERNEL = """\
 kernel
