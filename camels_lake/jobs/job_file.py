@@ -246,8 +246,9 @@ def _validate_statistic(
     # Binding the options validates them.
     bound = statistic.bind(options, SelectionContext(lambda product: True))
     if options.get("weight", "") is None:  # a map of a particle field must have a weight
+        named = getattr(statistic.definition, "NAMED_FIELDS", MAP_FIELDS)
         for field in filter(None, bound.parts):
-            check_choice("map (a particle field needs a weight)", field, MAP_FIELDS)
+            check_choice("map (a particle field needs a weight)", field, named)
     # A template checks whichever options it can before it first uses the box.
     with suppress(_BoxNeeded):
         bound.template(cast(Any, _NoBox()))

@@ -95,6 +95,8 @@ class Sightlines(RayStatistic):
     ({'sightline': 100}, 'pc/cm^3')
     """
 
+    NAMED_FIELDS = _NAMED  # which a job file may list without a weight
+
     fields: str | Sequence[str] = "DM"
     _: KW_ONLY
     weight: str | None = None

@@ -16,7 +16,13 @@ from tests.helpers.ray_references import (
     nearest_cell_integrals,
     to_dm,
 )
-from tests.helpers.small_lakes import VOLUME, dark_matter, particle_reads, single_box_lake
+from tests.helpers.small_lakes import (
+    VOLUME,
+    dark_matter,
+    particle_reads,
+    single_box_lake,
+    write_run,
+)
 
 POSITIONS = np.random.default_rng(0).uniform(0, SIZE, (400, 3))
 GAS = gas_at(POSITIONS)["PartType0"]
@@ -148,3 +154,16 @@ def test_gas_that_recedes_along_the_ray_has_a_negative_ksz(tmp_path):
     box = single_box_lake(tmp_path, data).box()
     found = cl.stats.sightlines(box, ["kSZ", "tau"], count=1, axis="y")
     assert (found.kSZ / found.tau).item() == pytest.approx(-300 * A**0.5 / 299_792.458, 1e-5)
+
+
+def test_a_job_computes_rays_that_a_query_finds(tmp_path):
+    write_run(tmp_path, {"PartType0": GAS})
+    entry = 'name = "sightlines", fields = ["DM", "y"], positions = [[1, 2], [3.5, 4]]'
+    job = f'source = "release"\nlake = "lake"\nstatistics = [{{ {entry} }}]\n'
+    (tmp_path / "job.toml").write_text(job)
+    cl.run_job(tmp_path / "job.toml")
+    with particle_reads() as reads:
+        lake = cl.open_lake(tmp_path / "lake")
+        found = lake.apply(cl.stats.sightlines, positions=[[1, 2], [3.5, 4]]).compute()
+    assert not reads
+    assert (found.DM > 0).all()
