@@ -34,6 +34,17 @@ def profiles(arena: Arena) -> Iterator[Row]:
     yield Row(feature, ours, _TREE, peer, alike(ours, peer, 1e-4))
 
 
+def projections(arena: Arena) -> Iterator[Row]:
+    where, spheres = _massive(arena)
+    ours = partial(arena.run, "ours", "applied", lake=arena.lake, where=where, memory="4GB")
+    peer = partial(arena.run, "profiles_h5py", source=arena.source, repeats=1, **spheres)
+    clusters = f"{len(spheres['radii'])} clusters"
+    own, other = ours(statistic="profiles", projected=True), peer("profiles", projected=True)
+    yield Row(f"Six projected profiles of {clusters}", own, _TREE, other, alike(own, other, 1e-4))
+    own, other = ours(statistic="closure_radius"), peer("closure_radii")
+    yield Row(f"Closure radii of {clusters}", own, _TREE, other, alike(own, other, 1e-4))
+
+
 def tables(arena: Arena) -> Iterator[Row]:
     where, spheres = _massive(arena)
     ours = partial(arena.run, "ours", "applied", lake=arena.lake)

@@ -9,7 +9,7 @@ import camels_lake as cl
 RUNS = 16  # of each set
 HALOS = "Group_M_Crit200 > 1e13"
 EDGES = np.geomspace(0.05, 2.5, 18)  # in R200c
-FIELDS = ["density", "temperature", "metallicity", "pressure", "y", "xray"]
+FIELDS = ["density", "temperature", "metallicity", "pressure", "y", "bremsstrahlung"]
 
 
 def profile(field, lake, ax):

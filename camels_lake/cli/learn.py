@@ -29,7 +29,7 @@ _SET_OPTIONS = {
     "spectra": "published species k_max bins bins_of",
     "maps": "published fields pixels slabs keep_slabs quadrants monopole",
     "graphs": "linking_length where fields",
-    "profiles": "fields bins part min_mass thin_below",
+    "profiles": "fields bins part min_mass thin_below emissivity",
 }
 # The keyword that `--fields` stands for, where it is not `fields`.
 _FIELDS_KEYWORD = {"graphs": "features", "profiles": "quantities"}
@@ -118,6 +118,7 @@ def _parse_settings(
     type=click.Choice(["whole", "inner", "outer"]),
     help="Profiles: which radial bins to use.",
 )
+@click.option("--emissivity", metavar="FILE", help="Profiles: yt's or pyXSIM's table for X-rays.")
 @click.option("--min-mass", type=float, help="Profiles: the lowest M200c in Msun/h. Default: 1e13.")
 @click.option(
     "--thin-below",

@@ -182,7 +182,9 @@ def _validate_job(table: dict[str, Any], folder: Path) -> JobFile:
     tables = [job.parameters] if isinstance(job.parameters, str) else job.parameters
     job.parameters = [_resolve_path(folder, location) for location in tables]
     entries = enumerate(job.statistics, 1)
-    job.statistics = [each for n, entry in entries for each in _statistics_of_entry(entry, n)]
+    job.statistics = [
+        each for n, entry in entries for each in _statistics_of_entry(entry, n, folder)
+    ]
     if not job.keep_particles and not job.statistics:
         raise UsageError("With keep_particles = false and no [[statistics]], nothing would remain.")
     job.max_size = parse_size("max_size", job.max_size)
@@ -211,7 +213,7 @@ def _resolve_path(folder: Path, location: str) -> str:
     return location if "://" in location else os.fspath(folder / expanded)
 
 
-def _statistics_of_entry(entry: Any, position: int) -> list[JobStatistic]:
+def _statistics_of_entry(entry: Any, position: int, folder: Path) -> list[JobStatistic]:
     """Return what to compute for one `[[statistics]]` table: its statistic, or that one's terms."""
     if not isinstance(entry, dict) or "name" not in entry:
         raise UsageError('Each [[statistics]] has a name, such as name = "power_spectrum".')
@@ -223,6 +225,8 @@ def _statistics_of_entry(entry: Any, position: int) -> list[JobStatistic]:
     allowed_keys = ["name", "of", *list(inspect.signature(statistic).parameters)[1:]]
     for key in options:
         check_choice(f"option of {name}", key, allowed_keys)
+    if isinstance(table := options.get("emissivity"), str) and Path(table).suffix:
+        options["emissivity"] = _resolve_path(folder, table)
     if not statistic.has_terms:
         return [_validate_statistic(statistic, options, sides, position)]
     check_has_twin(name, 'of = "nbody"', "nbody" in sides)

@@ -54,7 +54,8 @@ def kept_results(
     iterator of xarray.Dataset
         One Dataset for each result of each box, with the dimensions and units that it was computed
         in. Its `attrs` give the `suite`, `volume`, `run` and `snapshot`; `recipe`, which names the
-        statistic and its options; and `outdated`, which is 1 if its inputs have changed since.
+        statistic and its options; and `outdated`, which is 1 if its inputs or definition have
+        changed since.
 
     Raises
     ------

@@ -31,6 +31,8 @@ from .gas.subhalo_temperatures import subhalo_temperatures as subhalo_temperatur
 from .halos.aperture_sums import aperture_sum as aperture_sum
 from .halos.aperture_sums import compton_y as compton_y
 from .halos.contamination import contamination as contamination
+from .halos.enclosed import closure_radius as closure_radius
+from .halos.enclosed import enclosed_masses as enclosed_masses
 from .halos.match_halos import match_halos as match_halos
 from .halos.profiles import profiles as profiles
 from .halos.stamps import stamps as stamps

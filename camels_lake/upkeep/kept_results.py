@@ -53,6 +53,8 @@ def read_results(
         if FORMAT_1_PARAMETERS in entry.reads and not describes_built_in(entry.recipe):
             outdated |= bool(log.runs[run].added_parameters)  # The user's function saw NaN.
         dataset = entry.result(storage).as_dataset()
+        # Release 0.1.0 projected profiles like this by default, so that their last bins were low.
+        outdated |= any(v.attrs.get("depth") == "the outermost sphere" for v in dataset.values())
         return dataset.assign_attrs(
             labels, snapshot=number, recipe=entry.recipe, outdated=int(outdated)
         )

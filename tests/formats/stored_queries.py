@@ -19,7 +19,6 @@ QUERIES = {
     "large maps": (DROPPED, lambda box: box.maps("Mstar", pixels=128).Mstar),
     "grid": (DROPPED, lambda box: box.grids("Mtot").Mtot),
     "table": (DROPPED, lambda box: box.apply(cl.stats.compton_y, where=LARGE).Y),
-    "profiles": (DROPPED, lambda box: box.apply(cl.stats.profiles, where=LARGE).density),
     "number": (DROPPED, lambda box: box.apply(cl.stats.igm_temperature).T0),
     "job's spectrum": (FETCHED, lambda box: box.power_spectrum()),
     "cached maps": ("CV_0", lambda box: box.maps("Mtot").Mtot),

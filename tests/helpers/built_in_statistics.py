@@ -6,7 +6,9 @@ AT_LAST_SNAPSHOT = "published_grids", "published_maps", "mass_growth"
 BIG = {"where": "Group_M_Crit200 > 1e13"}
 OPTIONS = {
     "aperture_sum": BIG | {"members": True},
+    "closure_radius": BIG,
     "compton_y": BIG,
+    "enclosed_masses": BIG,
     "galaxy_overdensity": {"rank": 2, "limits": (1e7, 1e15), "bins": 3},
     "grids": {"fields": "Mgas", "pixels": 4},
     "maps": {"fields": ["Mtot", "T"], "pixels": 4},

@@ -13,7 +13,7 @@ from camels_lake.kernels.imaging.levels import plan_levels
 from camels_lake.kernels.imaging.project import MAP_KERNELS, MapSlabs, Projector
 from camels_lake.kernels.imaging.voxels import GRID_KERNELS, Voxelizer
 from camels_lake.kernels.reductions.gas_sums import add_ionisation_sums
-from camels_lake.kernels.reductions.histograms import NO_LINE_OF_SIGHT, shell_indices
+from camels_lake.kernels.reductions.shells import NO_LINE_OF_SIGHT, rows_in_shells, shell_guesses
 from camels_lake.kernels.spatial.cells import cell_grid_shape, scatter_rows
 from camels_lake.kernels.spatial.radii import SlabPositions, neighbour_radii
 from camels_lake.kernels.spectra.paint import MeshPainter, WeightedPoints
@@ -67,9 +67,11 @@ def test_far_positions_have_the_radii_of_where_they_are_stored():
 
 @pytest.mark.parametrize("edges", [2, 3, 4, 41])
 def test_an_infinite_distance_is_in_no_shell(edges):
-    offsets = np.array([[1e200, 0, 0], [np.inf, 0, 0], [np.nan, 0, 0]])
-    shells = shell_indices(offsets, np.linspace(0, 1, edges), NO_LINE_OF_SIGHT, np.inf, np.inf)
-    assert set(shells.tolist()) <= {0, edges}
+    positions = np.array([[1e200, 0, 0], [np.inf, 0, 0], [np.nan, 0, 0], [1, 0, 0], [0, 0, 0]])
+    radii = np.linspace(0, 1, edges)
+    bins = np.zeros(3), radii, shell_guesses(tuple(radii)), NO_LINE_OF_SIGHT, np.inf, np.inf
+    rows, shells = rows_in_shells(np.array([[0, 5]]), positions, 1.0, 1e300, *bins)
+    assert (rows.tolist(), shells.tolist()) == ([3, 4], [edges - 2, 0])
 
 
 def test_nan_in_a_cell_that_is_not_counted_spoils_nothing():

@@ -284,6 +284,7 @@ def test_cutouts_are_counted_before_they_are_divided_among_passes(one):
 
 
 AROUND_HALOS = {"aperture_sum", "compton_y", "contamination", "match_halos", "profiles", "stamps"}
+AROUND_HALOS |= {"closure_radius", "enclosed_masses"}
 OF_OTHER_INPUTS = {"mesh_spectrum", "subhalo_temperatures"}
 OPTIONS = {
     "maps": {"fields": "Mgas", "pixels": 4},

@@ -30,6 +30,7 @@ from camels_lake.kernels.spatial.cutouts import (
     patch_row_ranges,
     rows_in_aperture,
     rows_of_owner,
+    unit_spans,
 )
 from camels_lake.runtime.threads import cores, thread_map
 from camels_lake.store.manifest import BLOCK_ROWS, CELL_OFFSETS
@@ -71,6 +72,16 @@ class AperturePiece(NamedTuple):
     rows: np.ndarray
     offsets: np.ndarray | None
     values: list[np.ndarray]
+
+
+class ScannedLayer(NamedTuple):
+    """The particles of one layer that lie in or near some aperture."""
+
+    rows: np.ndarray  # as stored
+    selectors: dict[str, np.ndarray]  # any of "positions", "owners" and "species_mask"
+    values: list[np.ndarray]  # of each field
+    # Each aperture's index, with spans of these arrays that include all its particles.
+    candidates: Iterator[tuple[int, np.ndarray]]
 
 
 class ApertureScan:
@@ -278,6 +289,21 @@ class ApertureScan:
         >>> [piece.number for piece in scan.pieces(scan.layers[0])]
         [0, 1]
         """
+        rows, selectors, arrays, candidates = self.read_layer(layer)
+        for number, spans in candidates:
+            indices, offsets = self._select(number, spans, selectors)
+            if "species_mask" in selectors:
+                kept = selectors["species_mask"][indices]
+                indices, offsets = indices[kept], None if offsets is None else offsets[kept]
+            if len(indices):
+                values = [array.take(indices, axis=0) for array in arrays]
+                yield AperturePiece(number, rows.take(indices), offsets, values)
+
+    def read_layer(self, layer: range) -> ScannedLayer:
+        """Read the cells of a layer that the apertures touch, for a kernel that tests them itself.
+
+        :meta private:
+        """
         numbers, spans, edges = self._spans(layer)
         rows, spans = merge_row_ranges(spans)
         if self._only is not None:
@@ -285,23 +311,17 @@ class ApertureScan:
             rows, spans = rows.take(kept), kept.searchsorted(spans)
         arrays = read_rows([*self._selectors.values(), *self._fields], rows)
         selectors = dict(zip(self._selectors, arrays, strict=False))
-        arrays = arrays[len(selectors) :]
         tests = _rows_per_aperture(spans, edges)
         index = self._index_layer(numbers, selectors) if is_crowded(tests, len(rows)) else None
-        for at, number in enumerate(numbers.tolist()):
-            candidates = index.candidates(number, tests[at]) if index else None
-            if candidates is None:
-                indices, offsets = self._select(number, spans[edges[at] : edges[at + 1]], selectors)
-            else:
-                nearby = {name: array.take(candidates, 0) for name, array in selectors.items()}
-                indices, offsets = self._select(number, np.array([[0, len(candidates)]]), nearby)
-                indices = candidates.take(indices)
-            if "species_mask" in selectors:
-                kept = selectors["species_mask"][indices]
-                indices, offsets = indices[kept], None if offsets is None else offsets[kept]
-            if len(indices):
-                values = [array.take(indices, axis=0) for array in arrays]
-                yield AperturePiece(number, rows.take(indices), offsets, values)
+
+        def candidates() -> Iterator[tuple[int, np.ndarray]]:
+            """Yield each aperture's index, and the spans in which its particles lie."""
+            for at, number in enumerate(numbers.tolist()):
+                nearby = index.candidates(number, tests[at]) if index else None
+                own = spans[edges[at] : edges[at + 1]] if nearby is None else unit_spans(nearby)
+                yield number, own
+
+        return ScannedLayer(rows, selectors, arrays[len(selectors) :], candidates())
 
     def _index_layer(self, numbers: np.ndarray, selectors: dict[str, np.ndarray]) -> LayerIndex:
         """Return an index of a layer's positions or owners, for the apertures `numbers`."""

@@ -1,4 +1,4 @@
-"""Histograms with bins of any width: of one value, of two values, and of distance from a centre."""
+"""Histograms with bins of any width: of one value, and of two values."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,6 @@ import numpy as np
 from camels_lake.runtime.compiling import inline, kernel
 
 SLOT_BELOW, SLOT_ABOVE, SLOT_NAN = 0, -2, -1  # the slots of a `BinLookup` that are not bins
-NO_LINE_OF_SIGHT = -1  # as the axis of sight, this asks for spherical shells
 
 _BLOCK_VALUES = 1024
 _SHIFT = 16  # leaves the first 16 bits of a float32
@@ -141,9 +140,15 @@ def make_bin_lookup(edges: np.ndarray) -> BinLookup:
 
 
 @inline
+def guess_slot(value: float, guesses: np.ndarray) -> np.uint32:
+    """Return the lowest slot that a value can have, given the `guesses` of a `BinLookup`."""
+    return np.uint32(guesses[np.uint32(np.float32(value).view(np.uint32) >> _SHIFT)])
+
+
+@inline
 def _find_slot(value: float, ends: np.ndarray, guesses: np.ndarray, crowded: bool) -> np.uint32:
     """Return the slot of a value, given the fields of a `BinLookup`."""
-    slot = np.uint32(guesses[np.uint32(np.float32(value).view(np.uint32) >> _SHIFT)])
+    slot = guess_slot(value, guesses)
     slot = np.uint32(slot + (value >= ends[slot]))  # the usual step, without a branch
     while crowded and value >= ends[slot]:
         slot = np.uint32(slot + 1)
@@ -168,44 +173,3 @@ def add_weighted_pairs(
     for row in range(len(x)):
         column = _find_slot(x[row], x_ends, x_guesses, x_crowded)
         sums[column, _find_slot(y[row], y_ends, y_guesses, y_crowded)] += weights[row]
-
-
-@kernel
-def shell_indices(
-    offsets: np.ndarray, edges: np.ndarray, sight: int, half_depth: float, radius: float
-) -> np.ndarray:
-    """Return each particle's shell (uint32), counted from 1, from its `offsets` (n, 3) to a centre.
-
-    A particle in no shell gets 0 or `len(edges)`. A shell includes its inner edge, and the last its
-    outer edge too. With `sight=NO_LINE_OF_SIGHT` the shells are spherical. If `sight` is an axis,
-    they are rings around it, and particles beyond `half_depth` along that axis get 0. In both
-    cases, particles farther than `radius` from the centre get 0.
-    """
-    # No distance is at or beyond the padding of NaN, not even an infinite one.
-    squares = np.full(1 << int(np.log2(len(edges)) + 1), np.nan)
-    squares[: len(edges)] = edges * edges
-    squares[len(edges) - 1] = np.nextafter(squares[len(edges) - 1], np.inf)
-    shells = np.empty(len(offsets), np.uint32)
-    of_x, of_y, of_z = 1.0 * (sight != 0), 1.0 * (sight != 1), 1.0 * (sight != 2)
-    for row in range(len(offsets)):
-        x, y, z = offsets[row, 0], offsets[row, 1], offsets[row, 2]
-        squared = of_x * x * x + of_y * y * y + of_z * z * z
-        shell, step = np.uint64(0), np.uint64(len(squares) >> 1)
-        while step:  # a bisection without a branch to mispredict
-            shell += step * np.uint64(squares[shell + step - np.uint64(1)] <= squared)
-            step >>= np.uint64(1)
-        along = (1 - of_x) * x + (1 - of_y) * y + (1 - of_z) * z
-        within = (abs(along) <= half_depth) & (x * x + y * y + z * z <= radius * radius)
-        shells[row] = shell * np.uint64(within)
-    return shells
-
-
-@kernel
-def add_to_shells(shells: np.ndarray, values: np.ndarray, sums: np.ndarray) -> None:
-    """Add each particle's value to its shell's entry in the output `sums`.
-
-    `shells` comes from `shell_indices`, so `sums` needs two more entries than there are shells. Its
-    first and last entries take the particles that are in no shell.
-    """
-    for row in range(len(shells)):
-        sums[shells[row]] += values[row]

@@ -65,6 +65,11 @@ def merge_row_ranges(spans: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows, moved
 
 
+def unit_spans(rows: np.ndarray) -> np.ndarray:
+    """Return a span for each of some rows, which has that row alone."""
+    return np.stack([rows, rows + 1], axis=1)
+
+
 @inline
 def nearest_offset(offset: float, size: float) -> float:
     """Return a separation wrapped to the nearest periodic image, from -size/2 to size/2."""

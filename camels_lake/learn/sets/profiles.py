@@ -1,5 +1,6 @@
 """Training sets whose samples are halos, described by their gas profiles or their Compton Y."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -15,10 +16,13 @@ from camels_lake.learn.sets.labelled_boxes import LabelNames, check_compatible, 
 from camels_lake.learn.sets.several_suites import samples_of_suites
 from camels_lake.learn.sets.split import Split, hashed_uniforms
 from camels_lake.query.lake import Lake
+from camels_lake.results.provenance.options import from_home
 from camels_lake.schema.choices import as_list
+from camels_lake.stats.halos.emission import BREMSSTRAHLUNG
+from camels_lake.stats.halos.profiles import SIGNALS, SPHERE, is_table
 from camels_lake.stats.halos.samples import HALO_PRODUCTS
 
-QUANTITIES = "temperature", "density", "metallicity", "y", "xray"
+_QUANTITIES = "temperature", "density", "metallicity", "y"  # the default, with the X-rays
 _COMPTON_Y = "Y"
 _OUTER_RADIUS = 0.9  # in R200c; the bin that contains it is the first of the outer part
 _THINNING_BIN_WIDTH = 0.1  # dex of mass
@@ -126,7 +130,7 @@ class ProfilesSet(TrainingSet):
 @fill_docstring
 def profiles_set(
     lake: Lake,
-    quantities: str | Sequence[str] = QUANTITIES,
+    quantities: str | Sequence[str] | None = None,
     *,
     part: Literal["whole", "inner", "outer"] = "whole",
     min_mass: float = 1e13,
@@ -147,7 +151,9 @@ def profiles_set(
     {learning.LAKE}
     quantities
         The profiles to take, by their names in `cl.stats.profiles`. Or just "Y", for the
-        integrated Compton parameter of `cl.stats.compton_y`.
+        integrated Compton parameter of `cl.stats.compton_y`. The default is "temperature",
+        "density", "metallicity", "y" and "bremsstrahlung", which "xray" replaces if the option
+        `emissivity` gives a table.
     part
         Which radial bins to keep: the "whole" profile, or its "inner" or "outer" part. The outer
         part starts with the bin that contains 0.9 R200c.
@@ -176,7 +182,11 @@ def profiles_set(
     >>> data.x.shape[1]
     16
     """
+    if quantities is None:
+        quantities = *_QUANTITIES, "xray" if is_table(options.get("emissivity")) else BREMSSTRAHLUNG
     names = as_list("quantities", quantities, str, "a name")
+    if isinstance(like, ProfilesSet) and "depth" not in like.shared:
+        like, names, options = _as_first_release(like, names, options)
     check_choice("part", part, ("whole", "inner", "outer"))
     if _COMPTON_Y in names and (len(names) > 1 or part != "whole"):
         raise UsageError('"Y" is one number for each halo, so it takes no other quantity or part.')
@@ -190,7 +200,10 @@ def profiles_set(
         raise UsageError(f"A set of profiles takes no {min(refused)}=.")
     choices = {"quantities": names, "part": part, "min_mass": min_mass, "thin_below": thin_below}
     recipe = {**choices, "missing": missing, **options}
-    check_compatible(like, ProfilesSet.kind, recipe, [*choices, "bins", "radius"])
+    if isinstance(file := options.get("emissivity"), str | os.PathLike) and is_table(file):
+        recipe["emissivity"] = from_home(os.path.abspath(os.path.expanduser(file)))  # noqa: PTH100, PTH111
+    compared = [*choices, "bins", "radius", "projected", "solar_metallicity"]
+    check_compatible(like, ProfilesSet.kind, recipe, compared)
 
     def samples(lake: Lake, like: ProfilesSet | None) -> ProfilesSet:
         """Return the samples of one suite and volume, not yet normalised."""
@@ -203,6 +216,7 @@ def profiles_set(
         if not table.sizes["row"]:
             raise MissingDataError(f"No halo of these runs has {where}. Lower min_mass.")
         values, shared = _feature_matrix(table, names, part)
+        shared |= _definitions(table, like)
         usable = np.isfinite(values) & (values > 0)
         columns = {"id": table.id.values, "log_mass": np.log10(table.M200c.values)}
         columns["log_values"] = np.log10(np.where(usable, values, np.nan))
@@ -212,6 +226,45 @@ def profiles_set(
     if thin_below is not None:
         data = data._thin_by_mass(like)
     return data._with_normalisation(like, ProfilesSet._measure_normalisation)
+
+
+def _as_first_release(
+    like: ProfilesSet, names: list[str], options: dict[str, Any]
+) -> tuple[ProfilesSet, list[str], dict[str, Any]]:
+    """Return a set, and the quantities and options of one like it, with today's names for both.
+
+    A set that release 0.1.0 saved has rings of the outermost sphere unless it states a depth, and
+    calls bremsstrahlung "xray". A model that was trained on it needs those same features.
+    """
+    own_names, own_depth = like.recipe["quantities"], like.recipe.get("depth")
+    if own_depth is None and not set(SIGNALS).isdisjoint(own_names) and not options.get("depth"):
+        options = options | {"depth": SPHERE}
+    if not is_table(like.recipe.get("emissivity")):
+        own_names, names = (
+            [BREMSSTRAHLUNG if name == "xray" else name for name in each]
+            for each in (own_names, names)
+        )
+    return replace(like, recipe=like.recipe | {"quantities": own_names}), names, options
+
+
+def _definitions(table: xr.Dataset, like: ProfilesSet | None) -> Arrays:
+    """Return what a recipe leaves open: the default `depth`, and the hash of an `emissivity` table.
+
+    Raises a UsageError if `like` was made with other emissivities.
+    """
+    definitions = {}
+    for profile in table.values():
+        if "depth_limit" in profile.attrs:
+            definitions["depth"] = np.array(str(profile.attrs["depth"]))
+        if is_table(profile.attrs.get("emissivity")):
+            definitions["emissivity"] = np.array(profile.attrs["emissivity"])
+    found = definitions.get("emissivity")
+    if like is not None and like.shared.get("emissivity", found) != found:
+        raise UsageError(
+            "The other set was made with other emissivities, so its normalisation does not fit. "
+            f"Give its table and band: it had emissivity={like.recipe['emissivity']!r}."
+        )
+    return definitions
 
 
 def _feature_matrix(table: xr.Dataset, names: list[str], part: str) -> tuple[np.ndarray, Arrays]:

@@ -112,7 +112,8 @@ def _key_options(bound: BoundStatistic, part: ResultPart) -> dict[str, Any]:
     """Return the options that go into the cache key of one part of the result.
 
     These leave out `device`, and any added option whose value gives the earlier behaviour. The
-    option that lists separately cached variables is set to `[part]`.
+    option that lists separately cached variables is set to `[part]`. Options whose numbers have
+    changed gain a "revision", so that they find no earlier result.
     """
     statistic, options = bound.statistic, dict(bound.options)
     if statistic.separable:
@@ -122,6 +123,8 @@ def _key_options(bound: BoundStatistic, part: ResultPart) -> dict[str, Any]:
     for name, earlier_value in statistic.added_options.items():
         if Fingerprinter().of(options[name]) == Fingerprinter().of(earlier_value):
             del options[name]
+    if revision := bound.revision:
+        options["revision"] = revision
     return options
 
 

@@ -177,8 +177,10 @@ class Statistic:
 
     def cache_identity(self) -> object:
         """Return what identifies this statistic in the cache key of a function that calls it."""
-        code = () if self.is_built_in else (self.definition, dict(self.hooks))
-        return self.id, self.version, *code
+        if not self.is_built_in:
+            return self.id, self.version, self.definition, dict(self.hooks)
+        revision = getattr(self.definition, "REVISION", None)
+        return (self.id, self.version, revision) if revision else (self.id, self.version)
 
     def with_version(self, version: Version) -> "Statistic":
         """Return a copy with the version that a query gave, appended to its own if it has one."""
@@ -326,6 +328,12 @@ class BoundStatistic:
             return needs
         texts = " ".join(value for value in self.options.values() if isinstance(value, str))
         return with_photometry(needs, re.findall(r"\w+", texts))
+
+    @property
+    def revision(self) -> int | None:
+        """The `REVISION` of a built-in whose numbers have changed for these options, or None."""
+        hook = self._hook("is_revised") if self.statistic.is_built_in else None
+        return getattr(self.statistic.definition, "REVISION", None) if hook and hook() else None
 
     @property
     def optional_products(self) -> tuple[str, ...]:

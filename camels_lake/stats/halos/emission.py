@@ -10,9 +10,10 @@ import xxhash
 from camels_lake import limits
 from camels_lake.box import ParticleField, Particles
 from camels_lake.box.physics import BOLTZMANN, HELIUM, HYDROGEN, KEV, MEGAPARSEC, PROTON, SOLAR_MASS
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, is_positive
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.stats.bins import checked_increasing
+from camels_lake.stats.halos.plasma_tables import PlasmaTable
 
 BREMSSTRAHLUNG = "bremsstrahlung"
 SOFT_BAND = (0.5, 2.0)  # keV
@@ -25,79 +26,140 @@ Y_FACTOR = MAP_FIELDS["y"].factor / MEGAPARSEC**3 * _HYDROGEN_ATOMS * BOLTZMANN 
 _FREE_FREE = 1.426e-27 * 1.2 * (1 + 4 * HELIUM)  # Rybicki & Lightman 5.15, Gaunt factor 1.2
 _TABLE_DIMS = ("temperature", "metallicity")
 _MIN_TOP_KELVIN = 1e4  # a table whose temperatures end below this must be in keV or logarithms
+_MAX_SOLAR_METALLICITY = 0.1
+_NO_EMISSION = 1e-150  # stands for a zero in a table, which has no logarithm
 
 
 class Emissivity:
-    """The X-ray power of gas per volume and per n_e n_H, in erg cm^3/s.
+    """A model of the X-ray power of gas per volume. `attrs` describe it in a result."""
 
-    It is that of bremsstrahlung in a `band` of photon energies in keV, or comes from a user's
-    table. `attrs` describe it in a result.
-    """
+    attrs: dict[str, Any]
+    _inputs: tuple[str, ...] = ("ElectronAbundance", "Temperature")
 
-    def __init__(self, table: str | xr.DataArray, band: Sequence[float] | None) -> None:
-        """Check and keep the model of the emission, and set `attrs` to describe it.
-
-        `table` is either "bremsstrahlung", whose `band` is 0.5 to 2 keV by default, or a DataArray
-        over temperature and optionally metallicity, which `attrs` identify by a hash. Raises a
-        UsageError for an invalid band or table, or for a band together with a table.
-        """
-        self._table: np.ndarray | None = None
-        self._nodes: list[np.ndarray] = []  # of the table: ln T, and perhaps metallicity
-        self.attrs: dict[str, Any]
-        if isinstance(table, str) and table == BREMSSTRAHLUNG:
-            energies = SOFT_BAND if band is None else band
-            self._band = checked_increasing("The energies in band=", energies, 2, 2)
-            low, high = self._band.tolist()
-            if low < 0:
-                raise UsageError(f"band= takes photon energies in keV, not {band!r}.")
-            long_name = f"bremsstrahlung surface brightness, {low:g} to {high:g} keV"
-            self.attrs = {"long_name": long_name, "emissivity": table, "band_keV": [low, high]}
-            return
-        if band is not None:
-            raise UsageError(f"band= is for {BREMSSTRAHLUNG}. A table has a band of its own.")
-        self._nodes, self._table = _checked_table(table)
-        contents = b"".join(array.tobytes() for array in (*self._nodes, self._table))
-        self.attrs = {
-            "long_name": "X-ray surface brightness",
-            "emissivity": f"table {xxhash.xxh3_128_hexdigest(contents)}",
-            "outside_table": "0 below its temperatures; otherwise the value at its nearest edge",
-        }
-
-    def _evaluate(self, kelvin: np.ndarray, *metallicity: np.ndarray) -> np.ndarray:
-        """Return the emissivity in erg cm^3/s, from the bremsstrahlung formula or from the table.
-
-        The formula is integrated over the band. A table is interpolated linearly in ln T and, if it
-        has that axis, in `metallicity`. It gives 0 below its lowest temperature, and the value at
-        its edge beyond its other limits. Temperatures below 1 K count as 1 K.
-        """
-        kelvin = np.maximum(kelvin, 1, dtype=float)
-        if self._table is None:
-            # Past e^-700, exponentials take far longer, and are zero for every purpose.
-            low, high = (np.maximum(-kev * KEV / BOLTZMANN / kelvin, -700) for kev in self._band)
-            return _FREE_FREE * np.sqrt(kelvin) * (np.exp(low) - np.exp(high))
-        from scipy.ndimage import map_coordinates
-
-        log_kelvin = np.log(kelvin)
-        axes = zip((log_kelvin, *metallicity), self._nodes, strict=True)
-        indices = [np.interp(values, nodes, np.arange(len(nodes))) for values, nodes in axes]
-        interpolated = map_coordinates(self._table, indices, order=1, mode="nearest")
-        return np.where(log_kelvin < self._nodes[0][0], 0, interpolated)
+    def _per_hydrogen_squared(self, *inputs: np.ndarray) -> np.ndarray:
+        """Return the power per volume and per n_H^2 in erg cm^3/s, given the fields `_inputs`."""
+        raise NotImplementedError
 
     def luminosity(self, gas: Particles) -> ParticleField:
         """Return a field with the X-ray luminosity of each gas cell, in erg/s."""
 
-        def power(mass: Any, density: Any, electrons: Any, *state: Any) -> np.ndarray:
-            """Return the cells' luminosities in erg/s: n_e n_H V times the emissivity.
+        def power(mass: np.ndarray, density: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
+            """Return the cells' luminosities in erg/s: n_H^2 V times the emissivity."""
+            measure = _HYDROGEN_ATOMS**2 / MEGAPARSEC**3 * mass.astype(float) * density
+            return measure * self._per_hydrogen_squared(*inputs)
 
-            `state` is their temperature and, if the table needs it, their metallicity.
-            """
-            measure = _HYDROGEN_ATOMS**2 / MEGAPARSEC**3 * mass.astype(float) * density * electrons
-            return measure * self._evaluate(*state)
+        fields = [gas.field(name, "physical") for name in ("Masses", "Density", *self._inputs)]
+        return ParticleField.computed(power, fields, {})
 
-        names = ["Masses", "Density", "ElectronAbundance", "Temperature"]
+
+class Bremsstrahlung(Emissivity):
+    """The free-free emission of hydrogen and helium, without any lines."""
+
+    def __init__(self, band: Sequence[float] | None) -> None:
+        """Check and keep a band of photon energies in keV."""
+        self._band = low, high = checked_band(band)
+        long_name = f"bremsstrahlung surface brightness, {low:g} to {high:g} keV"
+        self.attrs = {"long_name": long_name, "emissivity": BREMSSTRAHLUNG, "band_keV": [low, high]}
+
+    def _per_hydrogen_squared(self, *inputs: np.ndarray) -> np.ndarray:
+        """Return the formula's integral over the band. Temperatures below 1 K count as 1 K."""
+        electrons, kelvin = inputs[0], np.maximum(inputs[1], 1, dtype=float)
+        # Past e^-700, exponentials take far longer, and are zero for every purpose.
+        low, high = (np.maximum(-kev * KEV / BOLTZMANN / kelvin, -700) for kev in self._band)
+        return _FREE_FREE * electrons * np.sqrt(kelvin) * (np.exp(low) - np.exp(high))
+
+
+class UserEmissivity(Emissivity):
+    """The emission per n_e n_H of a user's DataArray, over temperature and perhaps metallicity."""
+
+    def __init__(self, table: Any) -> None:
+        """Check and keep the table, or raise a UsageError."""
+        self._nodes, self._table = _checked_table(table)
         if len(self._nodes) == 2:
-            names.append("MetalFraction")
-        return ParticleField.computed(power, [gas.field(name, "physical") for name in names], {})
+            self._inputs += ("MetalFraction",)
+        self.attrs = _table_attrs(*self._nodes, self._table)
+
+    def _per_hydrogen_squared(self, *inputs: np.ndarray) -> np.ndarray:
+        """Interpolate the table linearly in ln T and metallicity. It is 0 for colder gas."""
+        electrons, kelvin, *metallicity = inputs
+        log_kelvin = np.log(np.maximum(kelvin, 1, dtype=float))
+        [values] = _interpolate([self._table], self._nodes, [log_kelvin, *metallicity])
+        return np.where(log_kelvin < self._nodes[0][0], 0, electrons * values)
+
+
+class PlasmaEmissivity(Emissivity):
+    """The emission of primordial gas, plus that of metals in proportion to the metallicity."""
+
+    def __init__(
+        self, table: PlasmaTable, band: Sequence[float] | None, solar_metallicity: float | None
+    ) -> None:
+        """Keep a table that was read for `band`. `solar_metallicity` replaces the table's own."""
+        self._table = table
+        self._solar = table.solar_metallicity if solar_metallicity is None else solar_metallicity
+        if not is_positive(self._solar) or self._solar > _MAX_SOLAR_METALLICITY:
+            raise UsageError(
+                f"solar_metallicity= is a mass fraction, such as 0.0127, not {self._solar!r}."
+            )
+        state = "Density" if table.is_photoionised else "ElectronAbundance"
+        self._inputs = state, "Temperature", "MetalFraction"
+        self._logs = list(np.log(np.maximum(table.emissivity, _NO_EMISSION)))
+        low, high = checked_band(band)
+        self.attrs = _table_attrs(table.kelvin, table.hydrogen_density, table.emissivity) | {
+            "long_name": f"X-ray surface brightness, {low:g} to {high:g} keV",
+            "band_keV": [low, high],
+            "solar_metallicity": self._solar,
+        }
+
+    def _per_hydrogen_squared(self, *inputs: np.ndarray) -> np.ndarray:
+        """Interpolate both parts linearly in the logarithms, as yt does. Colder gas gives 0."""
+        table, (state, kelvin, metallicity) = self._table, inputs
+        is_cold = kelvin < table.kelvin[0]
+        power, hot = np.zeros(len(kelvin)), np.flatnonzero(~is_cold)
+        nodes, points = [table.kelvin], [kelvin.take(hot).astype(float)]
+        state = state.take(hot).astype(float)
+        if table.is_photoionised:
+            nodes.insert(0, table.hydrogen_density)
+            points.insert(0, np.maximum(state * (_HYDROGEN_ATOMS / MEGAPARSEC**3), nodes[0][0]))
+        logs = _interpolate(self._logs, list(map(np.log, nodes)), list(map(np.log, points)))
+        solar_units = np.maximum(metallicity.take(hot), 0, dtype=float) / self._solar
+        total = np.exp(logs[0]) + solar_units * np.exp(logs[1])
+        power[hot] = total if table.is_photoionised else state * total
+        return power
+
+
+def checked_band(band: Sequence[float] | None) -> tuple[float, float]:
+    """Return the lowest and highest energy of the option `band` in keV, or raise a UsageError."""
+    energies = SOFT_BAND if band is None else band
+    low, high = checked_increasing("The energies in band=", energies, 2, 2).tolist()
+    if low < 0:
+        raise UsageError(f"band= takes photon energies in keV, not {band!r}.")
+    return low, high
+
+
+def _table_attrs(*arrays: np.ndarray) -> dict[str, Any]:
+    """Return the attributes of a result that comes from a table, with a hash of its arrays."""
+    contents = b"".join(array.tobytes() for array in arrays)
+    return {
+        "long_name": "X-ray surface brightness",
+        "emissivity": f"table {xxhash.xxh3_128_hexdigest(contents)}",
+        "outside_table": "0 below its temperatures; otherwise the value at its nearest edge",
+    }
+
+
+def _interpolate(
+    tables: list[np.ndarray], nodes: list[np.ndarray], points: list[np.ndarray]
+) -> list[np.ndarray]:
+    """Interpolate tables linearly at some points, with the value at the nearest edge outside.
+
+    `nodes` and `points` have an array for each axis of the tables.
+    """
+    if len(nodes) == 1:
+        return [np.interp(points[0], nodes[0], table) for table in tables]
+    from scipy.ndimage import map_coordinates
+
+    axes = zip(points, nodes, strict=True)
+    indices = [np.interp(values, axis, np.arange(len(axis))) for values, axis in axes]
+    return [map_coordinates(table, indices, order=1, mode="nearest") for table in tables]
 
 
 def _checked_table(table: Any) -> tuple[list[np.ndarray], np.ndarray]:
@@ -111,7 +173,7 @@ def _checked_table(table: Any) -> tuple[list[np.ndarray], np.ndarray]:
     dims = _TABLE_DIMS[: table.ndim] if isinstance(table, xr.DataArray) else ()
     if not dims or set(dims) != set(table.dims) or not set(dims) <= set(table.coords):
         raise UsageError(
-            f"emissivity is {BREMSSTRAHLUNG!r}, or a DataArray in erg cm^3/s over the coordinate "
+            "emissivity is a file's name, or a DataArray in erg cm^3/s over the coordinate "
             f"`temperature` in K and, optionally, `metallicity`. This is {table!r:.200}."
         )
     table = table.transpose(*dims).sortby(list(dims))

@@ -241,6 +241,12 @@ class HaloSample:
         values = np.where(values < _LEAST_LENGTH * self.box_size, 0.0, values)
         return np.where(values * _FLOAT32_SLACK < longest, values, longest)
 
+    def radius_unit(self, scale: Length) -> str:
+        """Return the label of the unit of radii that are multiples of the option `scale`."""
+        if scale == R200C:
+            return "R200c"
+        return self.length_unit if scale == 1 else str(scale)
+
     def table(
         self, variables: dict[str, Any], coords: dict[str, Any], attrs: dict[str, Any]
     ) -> xr.Dataset:

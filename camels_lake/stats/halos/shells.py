@@ -2,11 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from camels_lake.box import ID_FIELDS, AperturePiece, ApertureScan, ParticleField, Particles
-from camels_lake.kernels.reductions.histograms import NO_LINE_OF_SIGHT, add_to_shells, shell_indices
+from camels_lake.box import (
+    ID_FIELDS,
+    AperturePiece,
+    Apertures,
+    ApertureScan,
+    ParticleField,
+    Particles,
+)
+from camels_lake.kernels.reductions.shells import (
+    NO_LINE_OF_SIGHT,
+    add_to_shells,
+    rows_in_shells,
+    shell_guesses,
+)
+from camels_lake.kernels.spatial.cutouts import rows_of_owner, unit_spans
+from camels_lake.runtime.threads import cores, thread_map
 from camels_lake.schema.fields import Units
 from camels_lake.stats.arrays import as_floats
 from camels_lake.stats.halos.samples import HaloSample
@@ -28,6 +43,15 @@ def condition_field(particles: Particles, condition: str, units: Units) -> Parti
     )
 
 
+def masked(field: ParticleField, mask: ParticleField | None) -> ParticleField:
+    """Return a field that is 0 wherever the boolean field `mask`, if there is one, is false."""
+    if mask is None:
+        return field
+    return ParticleField.computed(
+        lambda values, counts: np.where(counts, values, 0), [field, mask], field.attrs
+    )
+
+
 @dataclass(frozen=True)
 class Shells:
     """Radial bins around each halo of a sample, used as spherical shells or as projected rings.
@@ -42,6 +66,7 @@ class Shells:
     edges: np.ndarray  # in units of a halo's scale
     line_of_sight: int = 2  # the axis along which rings are projected
     depths: np.ndarray | None = None  # the full length of each halo's cylinder
+    reach: np.ndarray | None = None  # the radius at which each halo's spheres are cut off
 
     @property
     def volumes(self) -> np.ndarray:
@@ -53,19 +78,21 @@ class Shells:
         """The area of each ring, over (halo, bin)."""
         return np.pi * np.outer(self.scales**2, np.diff(self.edges**2))
 
-    def _scan(
-        self, particles: Particles, fields: list[ParticleField], has_rings: bool
-    ) -> ApertureScan:
-        """Return a scan of `fields` in apertures that enclose each halo's shells and rings."""
-        box, units = self.sample.box, self.sample.units
+    @property
+    def _radii(self) -> np.ndarray:
+        """The radius of each halo's outermost sphere or ring."""
         radii = self.scales * self.edges[-1]
+        return radii if self.reach is None else np.minimum(radii, self.reach)
+
+    def _apertures(self, halos: np.ndarray, has_rings: bool) -> Apertures:
+        """Return apertures that enclose the shells and rings of the halos with these indices."""
+        box, units = self.sample.box, self.sample.units
+        centers, radii = self.centers[halos], self._radii[halos]
         if self.depths is None or not has_rings:
-            apertures = box.apertures(center=self.centers, radius=radii, units=units)
-        else:
-            widths = np.repeat(2 * radii[:, None], 3, axis=1)
-            widths[:, self.line_of_sight] = np.maximum(2 * radii, self.depths)
-            apertures = box.apertures(center=self.centers, width=widths, units=units)
-        return ApertureScan(particles, apertures, fields)
+            return box.apertures(center=centers, radius=radii, units=units)
+        widths = np.repeat(2 * radii[:, None], 3, axis=1)
+        widths[:, self.line_of_sight] = np.maximum(2 * radii, self.depths[halos])
+        return box.apertures(center=centers, width=widths, units=units)
 
     def sums(
         self,
@@ -83,45 +110,57 @@ class Shells:
         is zero gets NaN.
         """
         sample, summed = self.sample, [*shell_fields, *ring_fields]
-        in_shells, in_rings = range(len(shell_fields)), range(len(shell_fields), len(summed))
-        fields = list(summed)
-        if mask is not None:
-            fields.append(mask)
+        totals = np.zeros((len(summed), len(sample), len(self.edges) - 1))
+        totals[:, self.scales == 0] = np.nan
+        if not len(halos := np.flatnonzero(self.scales)):
+            return totals
+        fields = [masked(masked(field, mask), particles.species_mask) for field in summed]
         if members:
             fields.append(particles.field(ID_FIELDS[sample.kind], "code"))
-
-        def sum_piece(piece: AperturePiece) -> np.ndarray:
-            """Return the sums over (field, bin) of some of the particles around one halo."""
-            assert piece.offsets is not None
-            edges = self.edges * self.scales[piece.number]
-            if self.depths is None:
-                half_depth, radius = np.inf, edges[-1]
-            else:
-                half_depth, radius = self.depths[piece.number] / 2, np.inf
-            # The first and last slot of a field collect the particles that are in no bin.
-            sums = np.zeros((len(summed), len(edges) + 1))
-            for indices, geometry in (
-                (in_shells, (NO_LINE_OF_SIGHT, np.inf, np.inf)),
-                (in_rings, (self.line_of_sight, half_depth, radius)),
-            ):
-                if not indices:
-                    continue
-                slots = shell_indices(piece.offsets, edges, *geometry)
-                # Multiplying by False sends a particle to slot 0.
-                if mask is not None:
-                    slots *= piece.values[len(summed)]
-                if members:
-                    slots *= piece.values[-1] == sample.ids[piece.number]
-                for index in indices:
-                    add_to_shells(slots, as_floats(piece.values[index]), sums[index])
-            return sums[:, 1:-1]
-
-        totals = np.zeros((len(summed), len(sample), len(self.edges) - 1))
-        if len(sample):
-            for halo, piece_sums in self._scan(particles, fields, bool(ring_fields)).map(sum_piece):
-                totals[:, halo] += piece_sums
-        totals[:, self.scales == 0] = np.nan
+        whole_type = sample.box.species(particles.particle_type)
+        scan = ApertureScan(whole_type, self._apertures(halos, bool(ring_fields)), fields)
+        counts = len(shell_fields), len(ring_fields)
+        sum_layer = partial(self._sum_layer, scan, halos, counts, members)
+        for in_layer, sums in thread_map(sum_layer, scan.layers, ahead=2 * cores()):
+            totals[:, in_layer] += sums
         return totals
+
+    def _sum_layer(
+        self,
+        scan: ApertureScan,
+        halos: np.ndarray,
+        counts: tuple[int, int],
+        members: bool,
+        layer: range,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Read one layer, and return the halos that reach it and their sums (field, halo, bin).
+
+        The scan has an aperture for each of `halos`. Its fields are `counts[0]` for shells, then
+        `counts[1]` for rings and, with `members`, each particle's halo.
+        """
+        _, selectors, arrays, candidates = scan.read_layer(layer)
+        apertures, in_layer, radii = scan.apertures, halos[scan.reaching(layer)], self._radii
+        particles = selectors["positions"], apertures.scale, apertures.size
+        guesses = shell_guesses(tuple(self.edges.tolist()))
+        values = list(enumerate(map(as_floats, arrays[: sum(counts)])))
+        in_shells, in_rings = values[: counts[0]], values[counts[0] :]
+        sums = np.zeros((len(values), len(in_layer), len(self.edges) - 1))
+        for at, (number, spans) in enumerate(candidates):
+            halo = halos[number]
+            if members:
+                spans = unit_spans(rows_of_owner(spans, arrays[-1], self.sample.ids[halo], 0, 0))
+            bins = apertures.centers[number], self.edges * self.scales[halo], guesses
+            sphere = np.inf, radii[halo]
+            cylinder = sphere if self.depths is None else (self.depths[halo] / 2, np.inf)
+            for fields, shape in (
+                (in_shells, (NO_LINE_OF_SIGHT, *sphere)),
+                (in_rings, (self.line_of_sight, *cylinder)),
+            ):
+                if fields:
+                    rows, shells = rows_in_shells(spans, *particles, *bins, *shape)
+                    for index, field in fields:
+                        add_to_shells(rows, shells, field, sums[index, at])
+        return in_layer, sums
 
 
 def density_peaks(sample: HaloSample, density: ParticleField, radii: np.ndarray) -> np.ndarray:

@@ -100,7 +100,12 @@ def test_products_conditions_cylinders_and_members(arepo, files):
 
 @pytest.mark.parametrize(
     ("center", "depth", "star_forming"),
-    [("peak", None, "neutral"), ("position", 6.0, "excluded"), ("peak", 0.2, "stored")],
+    [
+        ("peak", None, "neutral"),
+        ("peak", "sphere", "neutral"),
+        ("position", 6.0, "excluded"),
+        ("peak", 0.2, "stored"),
+    ],
 )
 def test_profiles_equal_plain_histograms(arepo, files, center, depth, star_forming):
     options = {"center": center, "depth": depth, "star_forming": star_forming}
@@ -108,7 +113,7 @@ def test_profiles_equal_plain_histograms(arepo, files, center, depth, star_formi
     table = (
         arepo.sel(snapshot=8).apply(cl.stats.profiles, where=LARGE, axis="x", **options).compute()
     )
-    assert list(table) == ["density", "temperature", "pressure", "y", "xray"]
+    assert list(table) == ["density", "temperature", "pressure", "y", "bremsstrahlung"]
     assert "GFM_Metallicity" in table.left_out
     idle, kelvin = files["StarFormationRate"] <= 0, files.kelvin
     mass, shining = (
@@ -125,7 +130,10 @@ def test_profiles_equal_plain_histograms(arepo, files, center, depth, star_formi
             middle = files["Coordinates"][near[files["Density"][near].argmax()]]
         offsets, edges = files.offsets(middle), r200 * np.geomspace(0.01, 2.5, 41)
         r, flat = np.linalg.norm(offsets, axis=1), np.hypot(*offsets[:, 1:].T)
-        seen = shining & (r <= edges[-1] if depth is None else abs(offsets[:, 0]) <= 500 * depth)
+        if depth == "sphere":
+            seen = shining & (r <= edges[-1])
+        else:
+            seen = shining & (abs(offsets[:, 0]) <= (5 * r200 if depth is None else 500 * depth))
 
         def summed(radii, terms, edges=edges):
             return np.bincount(np.digitize(radii, edges), terms, 42)[1:-1]
@@ -138,7 +146,7 @@ def test_profiles_equal_plain_histograms(arepo, files, center, depth, star_formi
                 "temperature": summed(r, mass * kelvin) / summed(r, mass),
                 "pressure": 1e19 * thermal / summed(r, volume * (mass > 0)),
                 "y": summed(flat, files.compton * seen) / areas,
-                "xray": summed(flat, power * seen) / areas * KILOPARSEC**2,
+                "bremsstrahlung": summed(flat, power * seen) / areas * KILOPARSEC**2,
             }
         assert_allclose(table.center[row], middle / 1000, 1e-6)
         for name, values in expected.items():
@@ -306,6 +314,12 @@ def test_a_missing_input_is_named(tmp_path):
         ({"bins": [-1, 1]}, "0 or above"),
         ({"kind": "rockstar"}, "halos, subhalos"),
         ({"emissivity": "apec"}, "DataArray"),
+        ({"fields": "xray"}, 'needs a table.*ask for "bremsstrahlung"'),
+        ({"fields": "Temperature", "weight": "xray"}, "needs a table"),
+        ({"fields": "Speed", "weight": "y", "species": "dm"}, "for the gas"),
+        ({"fields": "bremsstrahlung", "emissivity": "apec.h5"}, "emissivity= has no effect"),
+        ({"solar_metallicity": 0.02}, "solar_metallicity= has no effect"),
+        ({"projected": "yes"}, "projected"),
         ({"emissivity": emissivity([1, 2], temperature=[0.1, 10])}, "not in keV"),
         ({"emissivity": emissivity([1, np.nan], temperature=[1e5, 1e9])}, "finite"),
         ({"emissivity": emissivity(np.eye(2), temperature=[1, 1e9], metallicity=[0, 1])}, "Sun"),
