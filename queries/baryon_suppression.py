@@ -1,4 +1,4 @@
-"""The suppression of the matter power spectrum, against the baryon fraction of each run's groups."""
+"""The suppression of the matter power spectrum, against the baryon fraction of groups."""
 
 from functools import partial
 

@@ -17,6 +17,7 @@ from tests.formats import every_statistic as stored
 from tests.helpers.web_server import serve_folder
 
 FEW = "maps", "power_spectrum", "mass_growth", "match_halos"
+PROJECTED_SPHERES = {"profiles", "a table"}  # whose rings now hold a cylinder
 
 
 @pytest.fixture(scope="module")
@@ -63,8 +64,18 @@ def assert_answers(lake, answers, names):
 
 def test_every_built_in_query_finds_its_result_and_changes_no_file(lake, answers):
     before = contents(lake)
-    assert_answers(lake, answers, answers.keys() - {"gas_mass"})
+    assert_answers(lake, answers, answers.keys() - {"gas_mass"} - PROJECTED_SPHERES)
     assert len(answers) == 34 and contents(lake) == before
+
+
+def test_profiles_of_the_outermost_sphere_are_not_served_but_can_be_read(lake, answers):
+    kept = [result for result in cl.kept_results(lake, run="CV_0") if result.outdated]
+    numbers = [np.concatenate([v.values.ravel() for v in result.values()]) for result in kept]
+    assert len(kept) == len(PROJECTED_SPHERES)
+    for name in PROJECTED_SPHERES:
+        with pytest.raises(cl.MissingDataError, match="kept_results"):
+            stored.answer(lake, *stored.queries()[name])
+        assert any(np.array_equal(each, answers[name], equal_nan=True) for each in numbers)
 
 
 def test_what_cannot_be_shown_to_be_current_is_left_to_kept_results(lake, answers):
@@ -123,7 +134,8 @@ def test_a_migration_also_protects_the_results_that_an_upgrade_outdates(copy, mo
     monkeypatch.setattr("camels_lake.box.fingerprints._reading_rules", lambda *_: ["corrected"])
     cl.migrate(copy)
     assert cl.verify(copy, run="CV_0", progress=False).notes[0].startswith("37 kept results")
-    assert any(result.outdated for result in cl.kept_results(copy, run="CV_0"))
+    outdated = sum(result.outdated for result in cl.kept_results(copy, run="CV_0"))
+    assert outdated > len(PROJECTED_SPHERES)
 
 
 def test_a_migration_refuses_to_finish_beside_a_damaged_result(copy, answers):

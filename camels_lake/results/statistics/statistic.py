@@ -28,7 +28,14 @@ Definition = Callable[..., Any]  # a function of a box and options, or a datacla
 Version = int | str
 
 # The NumPy scalars that convert to Python's without loss. Looping over an array yields them.
-_LENGTH_OPTIONS = "center", "radius", "width", "depth", "scale"  # of the built-in statistics
+_LENGTH_OPTIONS = (
+    "center",
+    "radius",
+    "width",
+    "depth",
+    "scale",
+    "max_radius",
+)  # of the built-in statistics
 _SWEEP_OPTIONS = "template", "version", "missing", "needs", "errors"  # which a typo may stand for
 _EXACT_SCALARS = np.integer, np.float64, np.bool_, np.str_
 

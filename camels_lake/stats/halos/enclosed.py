@@ -322,7 +322,8 @@ def _crossings(radii: np.ndarray, excess: np.ndarray, start: int) -> np.ndarray:
     last_open = np.where(is_open_before, steps, -1).max(axis=1)
     halos, inner, outer = np.arange(len(radii)), last_open.clip(0), last_open + 1
     below, above = excess[halos, inner], excess[halos, outer]
-    share = np.divide(below, below - above, out=np.ones(len(radii)), where=below < 0)
+    rises = (below < 0) & (above >= 0)
+    share = np.divide(below, below - above, out=np.ones(len(radii)), where=rises)
     crossing = radii[halos, inner] ** (1 - share) * radii[halos, outer] ** share
     return np.where(closed_outside.any(axis=1), crossing, np.nan)
 

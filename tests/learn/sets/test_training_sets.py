@@ -1,5 +1,6 @@
 """What all four kinds of set share (split, labels, saving), and sets of spectra and profiles."""
 
+import dataclasses
 import subprocess
 import sys
 from collections import defaultdict
@@ -13,6 +14,7 @@ from camels_lake.schema.parameters import PARAMETERS
 from camels_lake.schema.suites import released_seed
 from camels_lake.sources.parameter_tables import read_parameter_table
 from camels_lake.synthetic.parameters import run_parameters
+from tests.helpers.emissivity_files import write_yt_table
 from tests.helpers.handmade_halos import product_folder, write_catalog
 from tests.helpers.handmade_snapshots import write_parameter_table
 
@@ -276,6 +278,31 @@ def test_profiles_are_those_of_the_statistic_whole_inner_and_outer(lake):
     far = np.tile(np.arange(40) >= 32, 2)
     np.testing.assert_array_equal(inner.log_values, whole.log_values[:, ~far])
     np.testing.assert_array_equal(outer.log_values, whole.log_values[:, far])
+
+
+def test_default_profiles_have_xray_only_with_a_table_which_must_not_change(lake, tmp_path):
+    some, file = lake.sel(run=SOBOL[:4], z=0), write_yt_table(tmp_path, "apec")
+    make = partial(learn.profiles_set, some, min_mass=1e14, bins=[0, 1, 2])
+    assert make().quantity[-3:].tolist() == ["y", "bremsstrahlung", "bremsstrahlung"]
+    make(emissivity=file).save(tmp_path / "set")
+    saved = learn.open_set(tmp_path / "set")
+    assert saved.quantity[-1] == "xray"
+    np.testing.assert_array_equal(saved.for_lake(some).x, saved.x)
+    write_yt_table(tmp_path, "apec", brightness=2)
+    with pytest.raises(cl.UsageError, match="other emissivities"):
+        saved.for_lake(some)
+
+
+def test_a_set_of_the_first_release_is_repeated_with_its_own_definitions(lake):
+    some = lake.sel(run=SOBOL[:4], z=0)
+    make = partial(learn.profiles_set, some, ["y", "bremsstrahlung"], min_mass=1e14, bins=[0, 1, 2])
+    spheres = make(depth="sphere")
+    recipe = {name: value for name, value in spheres.recipe.items() if name != "depth"}
+    old = dataclasses.replace(spheres, recipe=recipe | {"quantities": ["y", "xray"]})
+    again = old.for_lake(some)
+    np.testing.assert_array_equal(again.log_values, old.log_values)
+    np.testing.assert_array_equal(again.for_lake(some).log_values, old.log_values)
+    assert np.nanmax(make().log_values - old.log_values) > 0.01
 
 
 def test_y_with_mass_is_thinned_towards_uniform_in_log_mass(lake):

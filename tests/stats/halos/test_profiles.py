@@ -281,7 +281,9 @@ def test_threads_change_no_digit(planted):
     xr.testing.assert_identical(alone, cl.stats.profiles(planted.box()))
 
 
-@pytest.mark.parametrize("name", ["aperture_sum", "compton_y", "profiles"])
+@pytest.mark.parametrize(
+    "name", ["aperture_sum", "compton_y", "profiles", "enclosed_masses", "closure_radius"]
+)
 def test_boxes_without_such_halos_give_no_rows(arepo, files, name, tmp_path):
     statistic = getattr(cl.stats, name)
     table = arepo.apply(statistic, where=LARGE)
