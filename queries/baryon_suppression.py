@@ -23,7 +23,7 @@ def points(k, lake, ax):
         at_k = [np.interp(k, spectra.k, each, np.nan, np.nan) for each in spectra.values]
         ax.plot(of_set, at_k, "o", label=f"{name} ({of_set.size:,} runs)")
     ax.set_xlabel(r"mean $f_\mathrm{b}$ within $R_\mathrm{200c}$ / ($\Omega_b$ / $\Omega_m$)")
-    ax.set(ylabel="hydro over N-body power", title=f"$k$ = {k:g} $h$/Mpc")
+    ax.set(ylabel="hydro over N-body power", title=f"$k$ = {k:g} $h$/Mpc", ymargin=0.35)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,7 @@ def ring_means(edges, half_depth, power):
 @pytest.mark.parametrize(("depth", "axis"), [(None, "z"), (None, "x"), (BOX / 1000, "y")])
 def test_a_beta_model_is_recovered_out_to_the_last_bin(planted, depth, axis):
     options = {"projected": True, "center": "position", "depth": depth, "axis": axis} | FIRST
-    table = cl.stats.profiles(planted, bins=np.geomspace(0.1, 2.5, 16), **options).isel(row=0)
+    table = cl.stats.profiles(planted, bins=[0, *np.geomspace(0.3, 2.5, 9)], **options).isel(row=0)
     edges, half_depth = np.append(table.r_low, 2.5), 5 if depth is None else np.inf
     surface, squared = (ring_means(edges, half_depth, power) for power in (1, 2))
     assert_allclose(table.density, 1e10 * surface / (R200 / 1000) ** 2, 0.01)
