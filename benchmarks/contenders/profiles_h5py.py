@@ -115,10 +115,10 @@ def closure_radii(source: str, centers: list, radii: list[float]) -> dict:
         return sums[0] / (sums[0] + sums[1] * header["MassTable"][1]) - wanted
 
     def measure(number: int) -> None:
-        found[number], stop, edges = np.nan, 30, [0]
+        found[number], stop, edges = np.nan, 40, [0]
         while np.isnan(found[number]) and edges[-1] < reach:
             edges = np.minimum(radii[number] * 10 ** (np.arange(-50, stop + 1) / 50), reach)
-            over, stop = excess(centers[number], edges), stop + 20
+            over, stop = excess(centers[number], edges), stop + 15
             if (closed := np.flatnonzero(over[50:] >= 0) + 50).size:
                 short = np.flatnonzero(~(over[: closed[0]] >= 0))
                 pair = short[-1] + np.arange(2) if short.size else [0]

@@ -37,7 +37,7 @@ class Emissivity:
     _inputs: tuple[str, ...] = ("ElectronAbundance", "Temperature")
 
     def _per_hydrogen_squared(self, *inputs: np.ndarray) -> np.ndarray:
-        """Return the power per volume and per n_H^2 in erg cm^3/s, given the fields `_inputs`."""
+        """Return new float64 powers per volume and n_H^2 in erg cm^3/s, given the `_inputs`."""
         raise NotImplementedError
 
     def luminosity(self, gas: Particles) -> ParticleField:
@@ -45,8 +45,10 @@ class Emissivity:
 
         def power(mass: np.ndarray, density: np.ndarray, *inputs: np.ndarray) -> np.ndarray:
             """Return the cells' luminosities in erg/s: n_H^2 V times the emissivity."""
-            measure = _HYDROGEN_ATOMS**2 / MEGAPARSEC**3 * mass.astype(float) * density
-            return measure * self._per_hydrogen_squared(*inputs)
+            luminosities = self._per_hydrogen_squared(*inputs)
+            for factor in (_HYDROGEN_ATOMS**2 / MEGAPARSEC**3, mass, density):
+                luminosities *= factor
+            return luminosities
 
         fields = [gas.field(name, "physical") for name in ("Masses", "Density", *self._inputs)]
         return ParticleField.computed(power, fields, {})
@@ -64,9 +66,15 @@ class Bremsstrahlung(Emissivity):
     def _per_hydrogen_squared(self, *inputs: np.ndarray) -> np.ndarray:
         """Return the formula's integral over the band. Temperatures below 1 K count as 1 K."""
         electrons, kelvin = inputs[0], np.maximum(inputs[1], 1, dtype=float)
-        # Past e^-700, exponentials take far longer, and are zero for every purpose.
-        low, high = (np.maximum(-kev * KEV / BOLTZMANN / kelvin, -700) for kev in self._band)
-        return _FREE_FREE * electrons * np.sqrt(kelvin) * (np.exp(low) - np.exp(high))
+        power, beyond = (-kev * KEV / BOLTZMANN / kelvin for kev in self._band)
+        # New arrays would take longer than the arithmetic, so this works in place. Past e^-700,
+        # exponentials take far longer, and are zero for every purpose.
+        for exponent in (power, beyond):
+            np.exp(np.maximum(exponent, -700, out=exponent), out=exponent)
+        power -= beyond
+        for factor in (np.sqrt(kelvin, out=kelvin), electrons, _FREE_FREE):
+            power *= factor
+        return power
 
 
 class UserEmissivity(Emissivity):

@@ -41,9 +41,10 @@ _LONG_NAMES = {"stars": "stellar", "bh": "black-hole", "dm": "dark-matter", "bar
 _DEFAULT_SPECIES = "gas", "stars", "bh", "dm", "baryons", "matter"
 
 # The closure radius is sought at radii of 10^(step / _STEPS_PER_DEX) times the scale. The first
-# search covers the steps up to 4 times the scale. Halos that are still open get wider ones.
+# search covers the steps up to 6.3 times the scale, within which most groups close. Halos that are
+# still open get spheres twice as wide, again and again.
 _STEPS_PER_DEX = 50
-_FIRST_STEP, _FIRST_STOP, _LATER_STEPS = -50, 30, 20
+_FIRST_STEP, _FIRST_STOP, _LATER_STEPS = -50, 40, 15
 
 
 class _MassCounter:

@@ -146,7 +146,7 @@ def planted_closure(tolerance):
     return brentq(excess, 0.2, EXTENT)
 
 
-@pytest.mark.parametrize("tolerance", [0.6, 0.3, 0.1, 0])  # inside R200c, and in each search
+@pytest.mark.parametrize("tolerance", [0.6, 0.3, 0.1, 0])  # inside R200c, and in two searches
 def test_the_closure_radius_of_the_planted_halo(planted, tolerance):
     table = cl.stats.closure_radius(planted, tolerance=tolerance, units="physical")
     expected = planted_closure(tolerance) * R200 * MEGAPARSECS
