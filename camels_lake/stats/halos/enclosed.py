@@ -228,8 +228,9 @@ class ClosureRadius(HaloStatistic):
     Returns
     -------
     xarray.Dataset
-        ``closure_radius`` over ``row``. It is NaN for a halo that does not close within
-        `max_radius`, and 0.1 `scale` for one that falls short nowhere between that and `scale`.
+        ``closure_radius`` over ``row``. It is NaN in an N-body run, and for a halo that does not
+        close within `max_radius`. It is 0.1 `scale` for one that falls short nowhere between that
+        and `scale`.
         {statistics.HALO_ROWS}
 
     See Also
@@ -278,11 +279,6 @@ class ClosureRadius(HaloStatistic):
 
     def _table(self, sample: HaloSample) -> xr.Dataset:
         """Return the labelled closure radii of a sample's halos."""
-        if sample.box.is_nbody:
-            raise UsageError(
-                f"{sample.box.label} is N-body, so it has no baryons and no closure radius. "
-                "Select the hydrodynamic runs."
-            )
         label = {"long_name": "closure radius", "units": sample.length_unit}
         limit = "half the box" if self.max_radius is None else self.max_radius
         attrs = {"tolerance": self.tolerance, "max_radius": limit}
@@ -297,6 +293,7 @@ class ClosureRadius(HaloStatistic):
         counter = _MassCounter(sample, ["baryons", "matter"])
         wanted = (1 - self.tolerance) * _cosmic_fraction(sample.box)
         found, is_open = np.full(len(sample), np.nan), (scales > 0) & (reach > 0)
+        is_open &= not sample.box.is_nbody
         first, stop = _FIRST_STEP, _FIRST_STOP
         while is_open.any():
             steps = np.arange(first, stop + 1)

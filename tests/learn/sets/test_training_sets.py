@@ -37,7 +37,7 @@ def lake(tmp_path_factory):
     write = partial(cl.synthetic.write_archive, root / "archive", particles=8, pieces=1)
     contents = {"products": ["snapshot", "subfind", "pk"], "tracers": False}
     contents["fields"] = ["Masses", "Density", "InternalEnergy", "ElectronAbundance"]
-    contents["fields"] += ["StarFormationRate", "GFM_Metals", "ParticleIDs"]
+    contents["fields"] += ["StarFormationRate", "GFM_Metals", "GFM_Metallicity", "ParticleIDs"]
     write(runs=SOBOL[:2], snapshots=[80, 90], **contents)
     write(runs=SOBOL[2:] + SAME_PHASES, twins=False, **contents)
     cl.ingest(root / "archive", root / "lake", progress=False)

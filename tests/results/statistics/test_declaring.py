@@ -28,10 +28,12 @@ DIGESTS = {
     "baryon_fraction": "cce20f56",
     "black_hole_mass": "8d92fa00",
     "circular_velocity": "ef4d6b1a",
+    "closure_radius": "8b6cf7d2",
     "compton_y": "e904fea6",
     "concentration_mass": "33667542",
     "contamination": "f1348cd5",
     "correlation_function": "e8171464",
+    "enclosed_masses": "9f6486a1",
     "galaxy_overdensity": "08d68f79",
     "galaxy_size": "e333842f",
     "gas_metallicity": "d3212ce4",
@@ -46,7 +48,7 @@ DIGESTS = {
     "pair_counts": "b21f8fc3",
     "phase_diagram": "76476077",
     "power_spectrum": "b99a3a54",
-    "profiles": "42edd138",
+    "profiles": "ffb0c302",
     "projected_correlation_function": "3aadb53b",
     "relation": "c4f1d9b2",
     "stamps": "f456a284",
@@ -82,6 +84,26 @@ def test_the_keys_of_built_ins_never_change():
             given |= {"limits": (1, 2)} if name == "relation" else {}
             found[statistic.id] = digest_of(statistic, **given)[:8]
     assert found == DIGESTS
+
+
+@pytest.mark.parametrize(
+    ("options", "before", "is_revised"),
+    [
+        ({}, "42edd138", True),
+        ({"fields": "y"}, "642d9626", True),
+        ({"depth": 6}, "392bb477", True),  # whose bremsstrahlung was called xray
+        ({"fields": "y", "depth": 6}, "53bfa045", False),
+        (
+            {"depth": 6, "emissivity": xr.DataArray([1, 2], {"temperature": [1, 1e9]})},
+            "6395b3df",
+            False,
+        ),
+        ({"fields": ["density", "temperature"]}, "63af0562", False),
+        ({"species": "dm"}, "f47beaa4", False),
+    ],
+)
+def test_only_the_profiles_whose_results_changed_have_new_keys(options, before, is_revised):
+    assert (digest_of(cl.stats.profiles, **options)[:8] != before) == is_revised
 
 
 def test_an_added_option_is_left_out_of_the_key_at_its_earlier_value(monkeypatch):

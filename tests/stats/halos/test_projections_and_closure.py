@@ -200,8 +200,7 @@ def test_a_twin_has_masses_but_no_closure_radius(tmp_path):
     assert_array_equal(table.matter, table.dm)
     assert table.dm.all() and not table.baryons.any()
     assert table.baryon_fraction_over_cosmic.isnull().all()
-    with pytest.raises(cl.UsageError, match="no baryons"):
-        twins.apply(cl.stats.closure_radius)
+    assert np.isnan(twins.apply(cl.stats.closure_radius, **FIRST).closure_radius.values.item())
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,10 @@
-"""X-ray profiles from the tables of yt and pyXSIM, and the results of the release that they end."""
+"""X-ray profiles from the tables of yt and pyXSIM."""
 
 import shutil
 
 import h5py
 import numpy as np
 import pytest
-import xarray as xr
 from numpy.testing import assert_allclose, assert_array_equal
 
 import camels_lake as cl
@@ -135,19 +134,3 @@ def test_a_job_finds_its_table_beside_its_file(tmp_path):
     job.write_text(text)
     with pytest.raises(cl.UsageError, match="needs a table"):
         read_job(job, {})
-
-
-@pytest.mark.parametrize(
-    ("options", "is_revised"),
-    [
-        ({}, True),
-        ({"fields": "y"}, True),
-        ({"depth": 6}, True),  # whose bremsstrahlung was called xray
-        ({"fields": "y", "depth": 6}, False),
-        ({"depth": 6, "emissivity": xr.DataArray([1, 2], {"temperature": [1, 1e9]})}, False),
-        ({"fields": ["density", "temperature"]}, False),
-        ({"species": "dm"}, False),
-    ],
-)
-def test_only_results_that_have_changed_get_a_new_key(options, is_revised):
-    assert cl.stats.profiles.definition(**options).is_revised() == is_revised
