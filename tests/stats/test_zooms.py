@@ -287,6 +287,7 @@ def test_cutouts_are_counted_before_they_are_divided_among_passes(one):
 AROUND_HALOS = {"aperture_sum", "compton_y", "contamination", "match_halos", "profiles", "stamps"}
 OF_OTHER_INPUTS = {*OF_MESHES, "subhalo_temperatures"}
 AROUND_HALOS |= {"aperture_photometry", "sz_stack"}
+AROUND_HALOS |= {"closure_radius", "enclosed_masses"}
 OPTIONS = {
     "field_pdf": {"field": "Mgas", "pixels": 4, "bins": [1e3, 1e15]},
     "field_spectrum": {"field": "Mgas", "pixels": 4},
