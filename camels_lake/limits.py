@@ -54,6 +54,7 @@ EXPRESSION = Limit("Characters of an expression or product of fields", 2000)
 NESTING = Limit("Operations within one another in an expression", 100, 0)
 TOP = Limit("Largest rows to keep of each box", 10**9)
 OBJECTS = Limit("Cutouts, or starts of trees, in one call", 10**7, 0)
+PARTICLE_IDS = Limit("IDs of particles in one call", 10**9, 0)
 
 # Statistics
 MESH = Limit("Nodes along a side of a spectrum's mesh", 4096, 2)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from camels_lake.box.catalogs.catalog import Catalog
 from camels_lake.box.catalogs.cuts import Cut
@@ -20,6 +21,7 @@ from camels_lake.box.particles.apertures import (
     given_options,
     make_apertures,
 )
+from camels_lake.box.particles.by_id import Duplicates, ParticlesById, id_request
 from camels_lake.box.particles.cell_grid import grid_shape
 from camels_lake.box.particles.fields import check_read_fits
 from camels_lake.box.particles.species import Particles
@@ -32,6 +34,7 @@ from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import MissingDataError, check_choice, refusing_unknown_options
 from camels_lake.runtime.devices import Device
+from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import QUANTITIES, Units
 from camels_lake.schema.header import Header, particles_per_side
 from camels_lake.schema.maps import MapField
@@ -323,6 +326,9 @@ class Box(TracedBox):
         *,
         units: Units = "comoving",
         recenter: bool = False,
+        ids: ArrayLike | None = None,
+        missing: Missing = "raise",
+        duplicates: Duplicates = "raise",
         **region: Unpack[CutoutOptions],
     ) -> xr.Dataset:
         """Read the particles of a species, or a cutout of them, into memory.
@@ -335,14 +341,15 @@ class Box(TracedBox):
         {particles.FIELDS}
         {particles.UNITS}
         {particles.RECENTER}
+        {particles.BY_ID}
         {particles.REGION}
 
         Returns
         -------
         xarray.Dataset
             A variable for each field, over `particle` and any components, with its unit in the
-            attribute `units`. Rows are in spatial order, and the coordinate `source_row` gives
-            each particle's row in the source.
+            attribute `units`. Without `ids`, rows are in spatial order. The coordinate `source_row`
+            gives each particle's row in the source.
 
         Raises
         ------
@@ -361,6 +368,8 @@ class Box(TracedBox):
         >>> gas.Coordinates.dims, gas.Masses.units
         (('particle', 'xyz'), 'Msun/h')
         """
+        if request := id_request(species, ids, units, missing, duplicates, region, recenter):
+            return ParticlesById(self._reader, request, fields, ids).read_dataset()
         particles = self.species(species)
         purpose = f"Reading the {particles.name} of {self.label}"
         if cutout := open_cutout(particles, fields, region, units, recenter):

@@ -25,6 +25,19 @@ recenter
     float64.
 """
 
+BY_ID = """
+ids
+    The `ParticleIDs` to read, or the `TracerID` of tracers, in place of a cutout. Rows then come in
+    this order, with the coordinates `particle_id`, `particle_type` and `copies`. The species may
+    then be "baryons", which finds gas that has become a star, a wind or a black hole.
+missing
+    What to do about an ID that no particle of the species has. "raise" makes it an error, "nan"
+    gives a row of NaN (-1 for 64-bit integers), and "drop" leaves it out.
+duplicates
+    What to do about an ID that several particles have, as in SIMBA. "raise" makes it an error,
+    "nan" gives a row of NaN, and "all" gives a row for each of them.
+"""
+
 REGION = """
 **region
     Options that choose a cutout; without them, the whole box is read. `halo=` or `subhalo=`,

@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from camels_lake import stats
 from camels_lake.box.box import Box
 from camels_lake.box.catalogs.cuts import Cut
 from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.particles.apertures import CutoutOptions
+from camels_lake.box.particles.by_id import Duplicates, checked_ids, id_request
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import (
@@ -578,6 +580,9 @@ class Lake:
         *,
         units: Units = "comoving",
         recenter: bool = False,
+        ids: ArrayLike | None = None,
+        missing: Missing = "raise",
+        duplicates: Duplicates = "raise",
         **region: Unpack[CutoutOptions],
     ) -> xr.Dataset:
         """Return the particles of one species in the one selected box, or in a cutout of it.
@@ -594,6 +599,7 @@ class Lake:
         {particles.UNITS}
         recenter
             Whether to give a cutout's positions relative to its centre.
+        {particles.BY_ID}
         **region
             Options that choose a cutout. `halo=` or `subhalo=` alone gives that object's members.
             With `radius=` or `width=`, in `units`, either of them or `center=` gives all the
@@ -603,8 +609,8 @@ class Lake:
         -------
         xarray.Dataset
             A lazy variable over `particle` for each field, with its unit in the attribute `units`.
-            Rows are in spatial order. The coordinate `source_row` gives each particle's row among
-            those of its type in the source.
+            Without `ids`, rows are in spatial order. The coordinate `source_row` gives each
+            particle's row among those of its type in the source.
 
         Raises
         ------
@@ -622,15 +628,20 @@ class Lake:
         >>> gas.Coordinates.dims, gas.Coordinates.units, gas.Temperature.units
         (('particle', 'xyz'), 'cMpc/h', 'K')
         """
-        from camels_lake.query.products.particles import lazy_particles
+        from camels_lake.query.products.particles import lazy_particles, lazy_particles_by_id
         from camels_lake.query.sweeps.tokens import selection_token
 
         frozen = Lake(self._selection.with_user_fields(), self._cache)
         box, token = frozen._single_box((SNAPSHOT,)), selection_token(frozen._selection)
         if not isinstance(fields, str | None):  # which the provenance must be able to read again
             fields = field_list(fields)
-        particles = lazy_particles(box, token, species, fields, units, region, recenter)
-        options = {"species": species, "fields": fields, "units": units, "recenter": recenter}
+        options: dict[str, Any] = {"species": species, "fields": fields, "units": units}
+        if request := id_request(species, ids, units, missing, duplicates, region, recenter):
+            options |= {"ids": checked_ids(ids), "missing": missing, "duplicates": duplicates}
+            particles = lazy_particles_by_id(box, token, request, fields, options["ids"])
+        else:
+            options["recenter"] = recenter
+            particles = lazy_particles(box, token, species, fields, units, region, recenter)
         record = particles_provenance(frozen._selection.requiring((SNAPSHOT,)), options | region)
         return with_provenance(particles, record)
 
@@ -817,7 +828,7 @@ class Lake:
         """
         from camels_lake.query.products.trees import trees_of
 
-        return trees_of(self._listed, kind)
+        return trees_of(self._listed, self._cache, kind)
 
     @fill_docstring
     @refusing_unknown_options

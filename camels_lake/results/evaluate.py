@@ -45,6 +45,7 @@ def evaluate(call: StatisticCall, box: Box, on_cache_failure: CacheFailureHandle
     A call without cache keys is always computed, and never cached. If a result cannot be cached,
     `on_cache_failure` is called with the reason.
     """
+    call = call.for_box(box)
     if not call.keys:
         with _fetched_for(call.bound.parts, box) as fetched:
             return _compute(call.bound, fetched)
@@ -99,6 +100,7 @@ def evaluate_together(
 
 def parts_to_compute(call: StatisticCall, box: Box) -> list[ResultPart]:
     """Return the parts of a box's result that are not stored, which `evaluate` would compute."""
+    call = call.for_box(box)
     stored = _find_stored_parts(call, box, call.keys)
     parts = call.keys or call.bound.parts
     return [part for part in parts if part not in stored]
@@ -111,6 +113,7 @@ def recompute(
 
     If the variable `name` is cached separately from the others, only that variable is computed.
     """
+    call = call.for_box(box)
     parts = [name] if name in call.keys else list(call.keys)
     if reader_of(box).supplier:  # Freeing its particles turns a cached result into a kept one.
         catch_up(box)

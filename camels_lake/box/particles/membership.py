@@ -32,6 +32,7 @@ HALOS = "Halos"
 OWNER = "owner"
 PARTICLE_IDS = "ParticleIDs"
 
+_SPARSE_MATCHES = 8  # with this many particles for each wanted ID, most searches find nothing
 _SMALLEST_GROUP = 20  # FoF keeps no smaller group, and fewer particles would prove nothing
 
 # The catalog's columns that decide or check the membership, by whether it lists its members' IDs.
@@ -92,16 +93,15 @@ def rows_with_ids(
 
     Each block gives the stored rows that match, and the position of each row's ID in `index.ids`.
     """
-    from camels_lake.kernels.halos.id_index import ABSENT  # Numba is slow to import
-
     ids = particles.field(name, "code")
+    if len(index.ids) * _SPARSE_MATCHES <= particles.stored_rows:
+        index.prepare_for_misses()
 
     def search_block(block: tuple[int, int, int]) -> tuple[np.ndarray, np.ndarray]:
         """Return the matching rows of one block, and their IDs' positions in the index."""
         start, stop, _ = block
-        slots = index.find(ids.read(start, stop))
-        rows = np.flatnonzero(slots != ABSENT)
-        return rows + start, slots[rows]
+        rows, slots = index.matches(ids.read(start, stop))
+        return rows + start, slots
 
     return thread_map(search_block, particles.block_ranges())
 

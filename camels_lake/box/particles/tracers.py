@@ -8,11 +8,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from camels_lake.box.catalogs.columns import NO_ID, with_gaps
-from camels_lake.box.derived_fields import source_fields_for
-from camels_lake.box.particles.fields import FieldSource, ParticleField, read_rows
+from camels_lake.box.catalogs.columns import NO_ID
+from camels_lake.box.particles.fields import FieldSource, ParticleField
+from camels_lake.box.particles.id_lookup import (
+    empty_values,
+    expanded_ranges,
+    open_for_each_type,
+    read_located,
+)
 from camels_lake.box.particles.membership import PARTICLE_IDS, catalog_with_field, rows_with_ids
-from camels_lake.errors import LakeError, SourceError
+from camels_lake.errors import SourceError
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES, Units
 
 TRACERS_PER_JOIN = 1 << 24  # each batch of this many tracers takes one pass over the parents' IDs
@@ -71,8 +76,7 @@ def tracers_of_parents(
         """Return the ascending rows of the tracers whose parents have these IDs."""
         id_slots = index.find(ids)
         first, stop = slots.searchsorted(id_slots), slots.searchsorted(id_slots, "right")
-        counts = stop - first
-        return np.sort(rows[(stop - np.cumsum(counts)).repeat(counts) + np.arange(counts.sum())])
+        return np.sort(rows[expanded_ranges(first, stop - first)])
 
     return [carried_by(np.concatenate(group)) for group in id_groups]
 
@@ -117,48 +121,17 @@ def _parent_field(
         types = np.array([*numbers, NO_ID], "i1")  # the location NO_ID, being -1, picks the last
         attrs = {"long_name": "parent's particle type", "units": "1"}
         return ParticleField.computed(lambda located: types[located[:, 0]], [locations], attrs)
-    fields = _open_for_each_type(parents, name, units)
-    first = next(iter(fields.values()))
-    dtype = np.result_type(*(field.dtype for field in fields.values()))
+    field = open_for_each_type(parents, name, units)
 
     def read_parents(located: np.ndarray) -> np.ndarray:
         """Read the field at the locations that `_locate_parents` gave.
 
         A tracer whose parent is absent, or lacks the field, gets NaN or NO_ID.
         """
-        present = np.isin(located[:, 0], list(fields))
-        parent_numbers, rows = located[present].T
-        values = np.empty((len(rows), *first.row_shape), dtype)
-        for number, field in fields.items():
-            of_type = parent_numbers == number
-            distinct_rows, inverse = np.unique(rows[of_type], return_inverse=True)
-            values[of_type] = read_rows([field], distinct_rows)[0][inverse]
-        return with_gaps(values, present)
+        values = empty_values(field, len(located), gaps=True)
+        read_located([field], located, [values])
+        return values
 
+    first = next(iter(field.values()))
     attrs = first.attrs | {"long_name": f"parent's {first.attrs['long_name']}"}
     return ParticleField.computed(read_parents, [locations], attrs)
-
-
-def _open_for_each_type(
-    parents: Sequence[FieldSource], name: str, units: Units
-) -> dict[int, ParticleField]:
-    """Open a field for each type of parent that has it, keyed by the type's index in `parents`.
-
-    Raises if no type has it, or if a type's source has it but it was not ingested.
-    """
-    fields, errors = {}, []
-    for number, parent in enumerate(parents):
-        try:
-            fields[number] = parent.field(name, units)
-        except LakeError as error:
-            table = parent.table
-            needed = source_fields_for([name.partition("[")[0]])
-            # Only what the source lacks is a gap. What was left out at ingestion can be added.
-            if table:
-                in_source = parent._reader.code.fields_serving(needed, table.source_fields)
-                if in_source - set(table.columns):
-                    raise
-            errors.append(error)
-    if not fields:
-        raise errors[0]
-    return fields

@@ -13,6 +13,12 @@ from camels_lake.box.catalogs.columns import ID
 from camels_lake.box.catalogs.table_sources import table_sources
 from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.reader import BoxReader
+from camels_lake.box.trees.branch_labels import (
+    HOST_FIELDS,
+    at_outputs,
+    followed_kind,
+    with_host_ids,
+)
 from camels_lake.box.trees.datasets import Parts, as_grid, as_table
 from camels_lake.box.trees.histories import (
     LabelledArray,
@@ -49,7 +55,8 @@ _Work = Callable[[RunStarts], NodeTable]
 class Trees:
     """The merger trees of one run or several.
 
-    `Lake.trees` and `Box.trees` make one, and read nothing. Every method reads at once.
+    `Lake.trees` and `Box.trees` make one, and read nothing. Every method but `follow` reads at
+    once.
 
     Attributes
     ----------
@@ -81,6 +88,8 @@ class Trees:
     _run_attrs: Callable[[Start, np.ndarray, set[str]], dict[str, str]] | None = None
     # Gives a result its provenance, from the method's name, its start and its options.
     _finish: Callable[[xr.Dataset, str, Start, dict[str, Any]], xr.Dataset] | None = None
+    # Computes `follow`, from the branches, their kind of catalog, what to follow and its options.
+    _follow: Callable[[xr.Dataset, str, Any, dict[str, Any]], Any] | None = None
 
     def __post_init__(self) -> None:
         """Raise a UsageError if `kind` is not a known kind of tree."""
@@ -284,6 +293,76 @@ class Trees:
         mergers = self._as_dataset(as_table, *self._read_tables(work, start, missing))
         options = attrs | {"fields": fields, "units": units, "missing": missing}
         return self._finished(mergers.assign_attrs(attrs), "mergers", start, **options)
+
+    @fill_docstring
+    def follow(
+        self,
+        start: Start,
+        what: str | Callable[..., Any],
+        *,
+        kind: str | None = None,
+        snapshot: int | Iterable[int] | slice | None = None,
+        missing: Missing = "raise",
+        **options: Any,
+    ) -> Any:
+        """Follow a statistic of each start, or its particles, along its main branch.
+
+        The branches are read at once, and so are the IDs of any particles. The rest is lazy, and
+        each box is cached by itself. An output at which a branch has no node, or the lake has no
+        snapshot, is a gap. Only the trees of a `Lake` can do this.
+
+        Parameters
+        ----------
+        {merger_trees.START}
+        what
+            A statistic with a row for each halo, such as `cl.stats.profiles`; your own function
+            `f(box, catalog)`, which returns a table with a `row` for each of the catalog's; or a
+            species, such as "dm", for the starts' particles.
+        kind
+            What to measure at each output: the branch's "subhalos", or the FoF "halos" that host
+            them. By default, the kind of the start, or for plain IDs the subhalos.
+        snapshot
+            The numbers of the outputs to keep, or a slice that includes both ends. By default, all
+            that the trees have.
+        missing
+            What to do about a run without trees: "raise" makes it an error, "nan" leaves its rows
+            empty, and "drop" leaves them out.
+        **options
+            The options of the statistic, and `version`, `template`, `needs` and `errors` as in
+            `Lake.apply`. A species takes `fields`, `units`, `radius` and `recenter` as in
+            `Lake.particles`, and `same_particles`. By default that is True, and the start's
+            particles are found at every output by their IDs. False gives each progenitor's own,
+            which are all read at once.
+
+        Returns
+        -------
+        xarray.Dataset or xarray.DataArray
+            A statistic is over (row, snapshot, ...), with the coordinates of `Trees.main_branch`.
+            `id` is the measured object's, and `present` is False at the gaps, which are NaN. The
+            same particles are over (particle, snapshot, ...), and the progenitors' own are a table
+            over `particle`. In both, `start` says which row of the start a particle belongs to.
+
+        Examples
+        --------
+        >>> today = cl.open_lake("demo/lake").sel(set="CV", z=0)
+        >>> halos = today.catalog("halos", top=2, by="Group_M_Crit200")
+        >>> dict(today.trees("sublink").follow(halos, cl.stats.aperture_sum).total.sizes)
+        {'row': 6, 'snapshot': 5}
+        >>> today.trees("sublink").follow(halos, "stars", fields="Masses").Masses.dims
+        ('particle', 'snapshot')
+        """
+        if self._follow is None:
+            raise UsageError(
+                "follow reads many boxes, so a Box's trees cannot do it. Use lake.trees(...)."
+            )
+        check_choice("missing", missing, get_args(Missing))
+        kind = followed_kind(self.kind, start, kind)
+        request = TreeRequest(self.kind, HOST_FIELDS if kind == "halos" else (), "code", True)
+        grid = self._read_grid(request.main_branches, start, missing)
+        grid = self._finished(grid, "main_branch", start, fields=request.fields, missing=missing)
+        branches = with_host_ids(grid) if kind == "halos" else grid
+        outputs = at_outputs(branches, snapshot)
+        return self._follow(branches.assign_coords(is_chosen=outputs), kind, what, options)
 
     def _finished(
         self, result: xr.Dataset, method: str, start: Start, **options: Any

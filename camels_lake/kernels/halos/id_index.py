@@ -13,6 +13,7 @@ BYTES_PER_ID = 8 + 4 * _MAX_DENSE_SPACING + 1  # the ID, its table slots and its
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 _PREFETCH_ROWS = 16
+_FILTER_BITS_PER_ID = 32
 
 
 @inline
@@ -85,6 +86,33 @@ def _find_dense(
         indices[row] = table[slot] if slot < np.uint64(len(table)) else ABSENT
 
 
+@inline
+def _filter_bit(key: np.uint64, words: int) -> tuple[np.uint64, np.uint64]:
+    """Return which of a filter's 64-bit `words` has a key's bit, and that bit's mask."""
+    mixed = (key ^ (key >> _HALF)) * _GOLDEN
+    word = ((mixed >> _HALF) * np.uint64(words)) >> _HALF
+    return word, np.uint64(1) << ((mixed >> np.uint64(26)) & np.uint64(63))
+
+
+@kernel
+def _fill_filter(keys: np.ndarray, words: np.ndarray) -> None:
+    """Set each key's bit in the filter `words`."""
+    for key in keys:
+        word, mask = _filter_bit(key, len(words))
+        words[word] |= mask
+
+
+@kernel
+def _pass_filter(queries: np.ndarray, words: np.ndarray, rows: np.ndarray) -> int:
+    """Fill the output `rows` with those of the queries whose bits are set. Return their number."""
+    count = np.uint64(0)
+    for row in range(len(queries)):
+        word, mask = _filter_bit(queries[row], len(words))
+        rows[count] = row  # always written, so that there is no branch to mispredict
+        count += np.uint64((words[word] & mask) != 0)
+    return int(count)
+
+
 @kernel
 def _count_claims(indices: np.ndarray, claims: np.ndarray) -> None:
     """Add one to `claims` at each index other than ABSENT, up to a count of two."""
@@ -119,6 +147,14 @@ class IdIndex:
             repeated = _insert_hashed(self.ids, self._table)
         self.duplicate = None if repeated == ABSENT else int(self.ids[repeated])
         self.claims = np.zeros(len(ids), np.uint8)
+        self._filter: np.ndarray | None = None
+
+    def prepare_for_misses(self) -> None:
+        """Make `matches` faster where most IDs are absent, with a bit filter of 4 bytes an ID."""
+        if self._filter is None and not self._is_dense:
+            words = np.zeros(len(self.ids) * _FILTER_BITS_PER_ID // 64 + 64, np.uint64)
+            _fill_filter(self.ids, words)
+            self._filter = words
 
     def _as_keys(self, ids: np.ndarray) -> np.ndarray:
         """Return IDs as a contiguous, writable uint64 array, the one type that the kernels take."""
@@ -134,6 +170,17 @@ class IdIndex:
         else:
             _find_hashed(self._as_keys(ids), self.ids, self._table, indices)
         return indices
+
+    def matches(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ascending positions of those `ids` that the index has, and `find` of them."""
+        if self._filter is None:
+            indices = self.find(ids)
+            rows = np.flatnonzero(indices != ABSENT)
+            return rows, indices[rows]
+        keys, rows = self._as_keys(ids), np.empty(len(ids), np.int64)
+        rows = rows[: _pass_filter(keys, self._filter, rows)]
+        indices = self.find(keys[rows])
+        return rows[indices != ABSENT], indices[indices != ABSENT]
 
     def claim(self, indices: np.ndarray) -> None:
         """Count the indices from `find` in `claims`, skipping -1. Only one thread may do so."""

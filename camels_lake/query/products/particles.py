@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,9 @@ from dask.task_spec import Task
 from camels_lake.box.box import Box, open_cutout
 from camels_lake.box.field_names import Fields
 from camels_lake.box.particles.apertures import CutoutOptions
+from camels_lake.box.particles.by_id import IdRequest, ParticlesById
 from camels_lake.box.particles.fields import ParticleField, read_rows
+from camels_lake.box.particles.id_lookup import open_for_each_type
 from camels_lake.box.particles.species import Particles
 from camels_lake.box.particles.tracers import TRACERS_PER_JOIN
 from camels_lake.box.tracing import reader_of
@@ -21,10 +24,13 @@ from camels_lake.execution.tasks import prepare_process
 from camels_lake.query.chunks import evenly_chunked, row_slices
 from camels_lake.schema.fields import Units
 from camels_lake.store.manifest import BLOCK_ROWS
-from camels_lake.store.records import fingerprint
+from camels_lake.store.records import digest, fingerprint
 
 if TYPE_CHECKING:
     from camels_lake.box.particles.cutouts import CutoutRequest
+
+# A task may have to decode a whole column, however few IDs it has, so the tasks are large.
+_IDS_PER_TASK = 1 << 22
 
 
 def lazy_particles(
@@ -59,6 +65,28 @@ def lazy_particles(
         array = _lazy_field(field, read, ranges, fingerprint([token, species, units, name]))
         arrays[name] = evenly_chunked(array, BLOCK_ROWS)
     return particles.as_dataset(opened, arrays)
+
+
+def lazy_particles_by_id(
+    box: Box, token: str, request: IdRequest, fields: Fields, ids: np.ndarray
+) -> xr.Dataset:
+    """Return the particles that have some IDs as a lazy Dataset. Their rows are found now."""
+    found = ParticlesById(reader_of(box), request, fields, ids)
+    blocks = (found.locations[rows] for rows in row_slices(len(found.locations), _IDS_PER_TASK))
+    parts, arrays = [(block, len(block)) for block in blocks], []
+    query = token, repr(request), digest(ids.tobytes())
+    for name, example in found.examples.items():
+        example = replace(example, dtype=request.allocate(found.fields[name], 0).dtype)
+        read = partial(_read_locations, box, request, name)
+        arrays.append(_lazy_field(example, read, parts, fingerprint([query, name])))
+    return found.as_dataset(arrays)
+
+
+def _read_locations(box: Box, request: IdRequest, name: str, locations: np.ndarray) -> np.ndarray:
+    """Read one field of the particles that were found by ID."""
+    prepare_process()
+    field = open_for_each_type(request.types(reader_of(box)), name, request.units)
+    return request.read([field], locations)[0]
 
 
 def _lazy_field(

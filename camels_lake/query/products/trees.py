@@ -16,6 +16,7 @@ from camels_lake.query.provenance.recording import query_provenance
 from camels_lake.query.selections.selection import Selection
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.query.table_boxes import RECORD, TableRecord, read_record, record_of
+from camels_lake.results.caching.cache import Cache
 from camels_lake.results.provenance.record import Inputs
 from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.products import WHOLE_RUN
@@ -26,7 +27,7 @@ from camels_lake.store.records import digest
 _RUNS_PER_TASK = 8
 
 
-def trees_of(listed: SelectionList, kind: str) -> Trees:
+def trees_of(listed: SelectionList, cache: Cache, kind: str) -> Trees:
     """Return the `Trees` of one kind for the selected runs, without reading any yet."""
     check_choice("kind of tree", kind, TREE_KINDS)
     runs, places = {}, {}
@@ -48,8 +49,16 @@ def trees_of(listed: SelectionList, kind: str) -> Trees:
         "_of_lake": True,
         "_run_attrs": run_attrs,
         "_finish": _TreeProvenance(listed, kind),
+        "_follow": partial(_follow, listed, cache),
     }
     return Trees(kind, suite, volume, runs, reader_of, outputs, map_runs, **of_lake)
+
+
+def _follow(listed: SelectionList, cache: Cache, *arguments: Any) -> Any:
+    """Return `follow` of a selection's branches. Its module, which needs Numba, is imported now."""
+    from camels_lake.query.branches.follow import follow
+
+    return follow(listed, cache, *arguments)
 
 
 class _TreeProvenance:

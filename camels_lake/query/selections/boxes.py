@@ -153,14 +153,16 @@ class BoxLookup(NamedTuple):
     indices: np.ndarray  # over (run, snapshot): an index into `distinct`, or GAP
 
 
-def boxes_of(selection: Selection, cache: Cache, *, twins: bool = True) -> BoxLookup:
+def boxes_of(
+    selection: Selection, cache: Cache, *, twins: bool = True, only: np.ndarray | None = None
+) -> BoxLookup:
     """Return the distinct boxes of a selection, with each (run, snapshot)'s index into them.
 
     A gap has the index `GAP`. If `twins` is False the boxes are quicker to make, but have no
-    `nbody`.
+    `nbody`. `only` is a mask over (run, snapshot), outside which boxes count as gaps too.
     """
     grid = selection.grid
-    cells = np.flatnonzero(grid.present).astype(np.int32)
+    cells = np.flatnonzero(grid.present if only is None else grid.present & only).astype(np.int32)
     first_cells, box_of_cell = _find_distinct(grid, cells)
     indices = np.full(grid.present.shape, GAP, np.int32)
     indices.flat[cells] = box_of_cell

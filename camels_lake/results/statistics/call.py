@@ -1,12 +1,14 @@
 """A statistic with its options, copied at the moment of a query, and its cache keys."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
+from camels_lake.box.box import Box
 from camels_lake.results.caching.cache import Cache
 from camels_lake.results.capture.captured import CapturedValues, capture
 from camels_lake.results.capture.fingerprints import Fingerprinter
@@ -33,6 +35,10 @@ class StatisticCall:
     # The digests under which a lake of format 1 stores the same results.
     format1_digests: dict[ResultPart, list[str]]
     cache: Cache
+    # Gives the options that differ between boxes, such as the halos of a branch. `for_box` puts
+    # them in `own_options`, where they replace the copied ones.
+    box_options: Callable[[Box], dict[str, Any]] | None = None
+    own_options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, bound: BoundStatistic, cache: Cache) -> "StatisticCall":
@@ -53,10 +59,24 @@ class StatisticCall:
         }
         return cls(statistic.id, captured, keys, digests, cache)
 
+    def for_box(self, box: Box) -> "StatisticCall":
+        """Return the call for one box: with that box's `box_options`, and cache keys of its own.
+
+        A box's results are therefore found again whichever other boxes a query has.
+        """
+        if self.box_options is None:
+            return self
+        own = self.box_options(box)
+        bound, fingerprints = self.bound.with_options(own), dict(self.captured.fingerprints)
+        if self.keys and not bound.statistic.is_built_in:
+            fingerprints |= {_OPTION + name: Fingerprinter().of(own[name]) for name in own}
+        keys = {part: _result_key(bound, part, fingerprints) for part in self.keys}
+        return replace(self, keys=keys, format1_digests={}, box_options=None, own_options=own)
+
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle the fields, but not the cached properties, which each process makes itself."""
         fields = self.name, self.captured, self.keys, self.format1_digests, self.cache
-        return StatisticCall, fields
+        return StatisticCall, (*fields, self.box_options, self.own_options)
 
     @cached_property
     def latest_log(self) -> LatestLog:
@@ -68,7 +88,7 @@ class StatisticCall:
         """The copied statistic and options, which are what is run."""
         values = self.captured.values
         options = {k.removeprefix(_OPTION): v for k, v in values.items() if k.startswith(_OPTION)}
-        return BoundStatistic(values[_STATISTIC], options)
+        return BoundStatistic(values[_STATISTIC], options | self.own_options)
 
     @property
     def code_fingerprint(self) -> str:

@@ -223,6 +223,8 @@ class HaloSample:
         """
         if isinstance(length, str):
             values = to_check = self._halos.scaled_length(option, length)
+            if self.kind == "halos" and "Subhalo" in length:
+                values[np.isnan(values)] = 0  # a halo that has no central subhalo
         elif is_positive(length) and length * limits.ZOOM.most >= self.box_size:
             # A number is checked even if there are no halos.
             values, to_check = np.full(len(self), float(length)), np.array([length])

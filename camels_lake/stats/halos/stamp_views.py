@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 
 from camels_lake.box import AperturePiece, Apertures, ApertureScan, Box
-from camels_lake.errors import UsageError
+from camels_lake.errors import UsageError, check_unused
 from camels_lake.kernels.imaging import footprints
 from camels_lake.kernels.imaging.project import MapSlabs, Projector
 from camels_lake.kernels.spatial.cutouts import nearest_image, rows_in_view
 from camels_lake.kernels.spatial.reach import TargetRegions
 from camels_lake.limits import SEED
 from camels_lake.schema.fields import QUANTITIES
+from camels_lake.schema.products import ROW
+from camels_lake.stats.halos.angular_momentum import SpinAxes
 from camels_lake.stats.halos.samples import HaloSample
 from camels_lake.stats.imaging.deposited_particles import DepositedParticles
 from camels_lake.stats.imaging.regions import AXES, three_items_as_array
 
-RANDOM = "random"
+RANDOM, FACE_ON, EDGE_ON = "random", "face-on", "edge-on"
 # The projector is periodic. With a period of this many boxes, it sees no sphere a second time.
 _PROJECTOR_PERIOD = 4
 # The largest fraction of the box's volume for which radii are found only near the views. Around
@@ -30,6 +32,58 @@ _MAX_LOCAL_VOLUME = 0.1
 # The largest radius grows by the factor _RADIUS_STEP from one group to the next.
 _MANY_VIEWS, _RADIUS_STEP = 32, 4
 _RADIUS_ROUNDING = 1e-6  # relative, since radii are float32
+# The options that stamps gained for the views FACE_ON and EDGE_ON, with their defaults.
+SPIN_SPECIES, SPIN_RADIUS = "stars", "2 * SubhaloHalfmassRadType[stars]"
+SPIN_OPTIONS = {"spin_species": SPIN_SPECIES, "spin_radius": SPIN_RADIUS}
+_PARALLEL = 1e-6  # the sine of the angle below which a spin counts as lying along x
+
+
+class Orientation:
+    """How each halo of a sample is turned in its stamp. Making it reads no particles.
+
+    `options` is a dataclass with `rotation`, `seed`, `spin_species` and `spin_radius`.
+    """
+
+    def __init__(self, sample: HaloSample, options: Any) -> None:
+        """Check the options, and open the fields of any angular momentum that is needed."""
+        self._sample, self._options, self._spins = sample, options, None
+        if isinstance(options.rotation, str) and options.rotation in (FACE_ON, EDGE_ON):
+            self._spins = SpinAxes(sample, options.spin_species, options.spin_radius)
+        else:
+            needed = f'without rotation="{FACE_ON}" or "{EDGE_ON}"'
+            check_unused(options, " ".join(SPIN_OPTIONS), needed)
+
+    @property
+    def bytes_needed(self) -> int:
+        """The bytes of the particles that `measure` reads at once."""
+        return self._spins.bytes_needed if self._spins else 0
+
+    def measure(self) -> tuple[np.ndarray, dict[str, Any]]:
+        """Return each halo's matrix, as `rotation_matrices` does, and any coordinates to add.
+
+        A view that is face-on or edge-on reads particles. Its matrix is NaN for a halo without
+        angular momentum, and it adds the coordinate `spin_particles`.
+        """
+        options = self._options
+        if self._spins is None:
+            return rotation_matrices(self._sample, options.rotation, options.seed), {}
+        axes, counts = self._spins.measure()
+        attrs = {"long_name": "particles that set the orientation"}
+        attrs |= {"species": options.spin_species, "radius": options.spin_radius}
+        return _disc_views(axes, options.rotation), {"spin_particles": (ROW, counts, attrs)}
+
+
+def _disc_views(axes: np.ndarray, view: str) -> np.ndarray:
+    """Return the right-handed matrices that show discs with these unit axes face-on or edge-on.
+
+    The axis is the line of sight of a face-on view, and v of an edge-on one. In both, u is the
+    box's x projected onto the disc, or its y if the axis lies along x.
+    """
+    is_along_x = np.hypot(axes[:, 1], axes[:, 2]) < _PARALLEL
+    across = np.cross(axes, np.eye(3)[is_along_x.astype(int)])
+    across /= np.linalg.norm(across, axis=1, keepdims=True)
+    u = np.cross(across, axes)
+    return np.stack([u, across, axes] if view == FACE_ON else [u, axes, -across], axis=1)
 
 
 def rotation_matrices(sample: HaloSample, rotation: Any, seed: int) -> np.ndarray:
@@ -51,8 +105,8 @@ def rotation_matrices(sample: HaloSample, rotation: Any, seed: int) -> np.ndarra
         matrix = three_items_as_array(rotation)
         if matrix.shape != (3, 3) or not np.allclose(matrix @ matrix.T, np.eye(3), atol=1e-6):
             raise UsageError(
-                f"rotation is x, y, z, {RANDOM!r}, or a 3 x 3 matrix whose rows are perpendicular "
-                f"unit vectors, not {rotation!r:.200}."
+                f"rotation is x, y, z, {RANDOM!r}, {FACE_ON!r}, {EDGE_ON!r}, or a 3 x 3 matrix "
+                f"whose rows are perpendicular unit vectors, not {rotation!r:.200}."
             )
     return np.tile(matrix, (len(sample), 1, 1))
 

@@ -18,7 +18,14 @@ from camels_lake.results import statistic
 from camels_lake.runtime.threads import cores
 from camels_lake.schema.products import ROW
 from camels_lake.stats.halos.samples import HALO_PRODUCTS, R200C, HaloSample, HaloStatistic, Length
-from camels_lake.stats.halos.stamp_views import RANDOM, StampViews, rotation_matrices
+from camels_lake.stats.halos.stamp_views import (
+    RANDOM,
+    SPIN_OPTIONS,
+    SPIN_RADIUS,
+    SPIN_SPECIES,
+    Orientation,
+    StampViews,
+)
 from camels_lake.stats.imaging.channels import FieldChannels, check_weighting
 from camels_lake.stats.imaging.regions import (
     INTEGRATED_KERNELS,
@@ -53,8 +60,19 @@ class Stamps(HaloStatistic):
         The number of pixels along each side.
     rotation
         The orientation: an axis to look along ("x", "y" or "z", with the image axes of maps); a
-        3 x 3 matrix whose rows are the directions of u, v and the line of sight; or "random", which
-        gives each halo its own. The components of vector fields stay along the box's axes.
+        3 x 3 matrix whose rows are the directions of u, v and the line of sight; "random", which
+        gives each halo its own; or "face-on" or "edge-on", which put each halo's angular momentum
+        along the line of sight or along v. The components of vector fields stay along the box's
+        axes.
+    spin_species
+        The particles whose angular momentum orients a face-on or edge-on stamp: "stars", "gas",
+        "dm", "bh" or "matter". It is taken about their own centre of mass and mean velocity. A
+        halo without any, as with fewer than two particles, gets NaN. The coordinate
+        ``spin_particles`` counts them.
+    spin_radius
+        The radius around the halo's position within which those particles count, given like
+        `width`. The default is twice the stellar half-mass radius of the subhalo, or of a halo's
+        central.
     seed
         The seed of random rotations. A halo's rotation depends only on this, its run, its snapshot
         and its ID.
@@ -87,6 +105,8 @@ class Stamps(HaloStatistic):
     depth: Length | None = None
     pixels: int = 64
     rotation: str | ArrayLike = "z"
+    spin_species: str = SPIN_SPECIES
+    spin_radius: Length = SPIN_RADIUS
     seed: int = 0
     twin: bool = False
     kernel: str = "sphere"
@@ -116,7 +136,14 @@ class Stamps(HaloStatistic):
         return StampPlan(box, self).table()
 
 
-stamps = statistic(Stamps, id="stamps", version=1, needs=HALO_PRODUCTS, separable="fields")
+stamps = statistic(
+    Stamps,
+    id="stamps",
+    version=1,
+    needs=HALO_PRODUCTS,
+    separable="fields",
+    added_options=SPIN_OPTIONS,
+)
 
 
 class StampPlan:
@@ -135,6 +162,7 @@ class StampPlan:
         if not (isinstance(options.rotation, str) and options.rotation == RANDOM):
             check_unused(options, "seed", f'without rotation="{RANDOM}"')
         self.sample = sample = HaloSample(box, options, "comoving", empty=empty)
+        self.orientation = Orientation(sample, options)
         depth = options.width if options.depth is None else options.depth
         self.widths = sample.lengths("width", options.width)
         self.depths = sample.lengths("depth", depth)
@@ -163,27 +191,27 @@ class StampPlan:
             for s in sources
         )
         projecting = channels.radii_bytes + results + max(scans, default=0)
-        return max(projecting, channels.radii_search_bytes)
+        return max(projecting, channels.radii_search_bytes, self.orientation.bytes_needed)
 
     def table(self) -> xr.Dataset:
         """Read the particles around the sample's halos, and return the labelled stamps."""
-        rotations = rotation_matrices(self.sample, self.options.rotation, self.options.seed)
+        rotations, spin_coords = self.orientation.measure()
         variables = {
             name: ((ROW, "u", "v"), images, self.channels.attrs(name, 2))
             for name, images in self._images(rotations).items()
         }
-        return self.sample.table(variables, self._coords(rotations), self._attrs())
+        return self.sample.table(variables, self._coords(rotations) | spin_coords, self._attrs())
 
     def _images(self, rotations: np.ndarray) -> dict[str, np.ndarray]:
         """Read and project the particles, and return each field's float32 images, by name.
 
-        They are over (halo, u, v), and NaN for a halo whose width or depth is zero. Any smoothing
-        radii are loaded or computed first.
+        They are over (halo, u, v), and NaN for a halo whose width or depth is zero, or that has no
+        orientation. Any smoothing radii are loaded or computed first.
         """
         sample, channels = self.sample, self.channels
         shape = len(sample), self.pixels, self.pixels
         images = {name: np.full(shape, np.nan, np.float32) for name in channels.fields}
-        rows = np.flatnonzero((self.widths > 0) & (self.depths > 0))
+        rows = np.flatnonzero((self.widths > 0) & (self.depths > 0) & ~np.isnan(rotations[:, 0, 0]))
         if not len(rows):
             return images
         geometry = (array[rows] for array in (sample.centers, rotations, self.widths, self.depths))

@@ -1,0 +1,1 @@
+"""Following statistics and particles along the main branches of merger trees."""

@@ -1,0 +1,40 @@
+"""`Trees.follow`: a statistic, or particles, along main branches."""
+
+from typing import Any
+
+import xarray as xr
+
+from camels_lake.query.branches.halo_statistics import follow_statistic
+from camels_lake.query.branches.particles import ParticleQuery
+from camels_lake.query.provenance.attributes import describe, with_provenance
+from camels_lake.query.selections.selection_list import SelectionList
+from camels_lake.results.caching.cache import Cache
+from camels_lake.results.provenance.record import record_in, without_provenance
+
+
+def follow(
+    listed: SelectionList,
+    cache: Cache,
+    whole: xr.Dataset,
+    kind: str,
+    what: Any,
+    options: dict[str, Any],
+) -> Any:
+    """Return a statistic or a species along some branches, as `Trees.follow` describes.
+
+    `whole` has the `id` of each branch's object, in the catalog `kind`, at every output of the
+    trees. Its coordinate `is_chosen` marks the outputs that the result is to have.
+    """
+    branches = whole.isel(snapshot=whole.is_chosen.values).drop_vars("is_chosen")
+    if isinstance(what, str):
+        query = ParticleQuery.of(listed, cache, kind, what, options)
+        if query.options.same_particles:
+            result, record = query.of_starts(whole, branches)
+        else:
+            result, record = query.of_progenitors(branches)
+        result.attrs["species"] = what
+    else:
+        result, record = follow_statistic(listed, cache, branches, kind, what, options)
+    result.attrs = without_provenance(branches.attrs) | result.attrs | {"kind": kind}
+    terms = [record_in(whole.attrs), record]
+    return with_provenance(result, describe("follow", {"kind": kind}, terms=terms))
