@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from benchmarks import (
+    branches,
     catalogs,
     clusters,
     cutouts,
@@ -53,6 +54,7 @@ SUITES = {
     "pairs": pairs.of_many_runs,
     "large_pairs": pairs.of_one_catalog,
     "trees": trees.main_branches,
+    "branches": branches.one_galaxy,
     "cutouts": cutouts.halos_and_spheres,
     "profiles": clusters.profiles,
     "stamps": clusters.stamps,
@@ -77,6 +79,7 @@ PLAN = [
     ("32", "threads", "pairs large_pairs"),
     ("float32", "threads", "ingestion spectrum own_maps"),
     ("512", "threads", "spectrum cutouts profiles stamps halo_tables phases"),
+    ("branches", "threads", "branches"),
     ("pair", "threads", "matching"),
     ("odd", "threads", f"{_ANY_BOX} odd_meshes map_options"),
     *((shape, "threads", _ANY_BOX) for shape in ("32", "early", "cluster", "series")),

@@ -103,6 +103,13 @@ SHAPES = {
         Shape("nbody", "176³, N-body", 176, twins=True, then=_keep_the_twin),
         Shape("pair", "2 x 160³ and its twin", 160, twins=True),
         Shape("series", "91 snapshots of 2 x 40³", 40, snapshots=range(91)),
+        Shape(
+            "branches",
+            "5 outputs of 2 x 128³",
+            128,
+            snapshots=(44, 61, 73, 81, 90),
+            fields=FIELDS[:4],
+        ),
         Shape("runs", "8 runs of 2 x 96³", 96, runs=8),
     )
 }

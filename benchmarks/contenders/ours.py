@@ -103,6 +103,29 @@ def main_branches(lake: str, kind: str, field: str, ids: list[int]) -> Callable:
     return lambda: {"masses": masses.reindex(snapshot=range(91)).values}
 
 
+def by_id(lake: str, snapshot: int, ids: str, fields: list[str]) -> dict:
+    box = _opened(lake).sel(snapshot=snapshot).box()
+    return _arrays(box.particles("dm", fields, ids=np.load(ids), units="code"))
+
+
+def face_on(lake: str, snapshot: int, **options: object) -> dict:
+    return _arrays(_opened(lake).sel(snapshot=snapshot).apply(cl.stats.stamps, **options))
+
+
+def followed_sums(lake: str, snapshot: int, halos: int) -> dict:
+    last = _opened(lake).sel(snapshot=snapshot)
+    start = last.catalog("halos", []).isel(row=slice(halos))
+    return {"total": last.trees("sublink").follow(start, cl.stats.aperture_sum).total.values}
+
+
+def followed_particles(lake: str, snapshot: int, halos: list[int]) -> Callable:
+    last = _opened(lake).sel(snapshot=snapshot)
+    start = last.catalog("halos", []).isel(row=halos)
+    dm = last.trees("sublink").follow(start, "dm", units="code")
+    positions = dm.Coordinates.values
+    return lambda: {"Coordinates": positions[dm.particle_id.values.argsort()]}
+
+
 def ingestion(source: str, **choice: object) -> dict:
     return {"bytes": cl.ingest(source, OUTPUT, progress=False, **choice).total("bytes_written")}
 

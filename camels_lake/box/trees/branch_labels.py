@@ -1,14 +1,12 @@
-"""Which objects and outputs of some main branches `Trees.follow` measures."""
+"""Which objects along some main branches `Trees.follow` measures."""
 
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
 from camels_lake.box.catalogs.columns import ID, NO_ID
-from camels_lake.errors import MissingDataError, check_choice, listing
-from camels_lake.schema.choices import as_list, slice_bounds
+from camels_lake.errors import check_choice
 from camels_lake.schema.trees import TREE_KINDS
 
 _HOST_ID, _IS_CENTRAL = HOST_FIELDS = "SubhaloGrNr", "is_central"
@@ -39,22 +37,3 @@ def with_host_ids(branches: xr.Dataset) -> xr.Dataset:
         _IS_CENTRAL: (subhalos.dims, is_central, {"long_name": "is its host's central"}),
     }
     return branches.drop_vars(HOST_FIELDS).assign_coords(coords)
-
-
-def at_outputs(branches: xr.Dataset, choice: Any) -> xr.Variable:
-    """Return whether each output of some branches is among the chosen ones. None chooses all.
-
-    Raises a MissingDataError for a number that the trees lack, or if nothing is chosen.
-    """
-    numbers, absent = branches.snapshot.values, False
-    if isinstance(choice, slice | None):
-        low, high = slice_bounds("snapshot", choice or slice(None))
-        is_chosen = (low <= numbers) & (numbers <= high)
-    else:
-        named = as_list("snapshot", choice, Integral, "a whole number")
-        is_chosen, absent = np.isin(numbers, named), not np.isin(named, numbers).all()
-    if absent or not is_chosen.any():
-        raise MissingDataError(
-            f"snapshot={choice!r:.200} is not among the outputs of the trees: {listing(numbers)}."
-        )
-    return xr.Variable("snapshot", is_chosen)

@@ -15,7 +15,6 @@ from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.reader import BoxReader
 from camels_lake.box.trees.branch_labels import (
     HOST_FIELDS,
-    at_outputs,
     followed_kind,
     with_host_ids,
 )
@@ -88,8 +87,8 @@ class Trees:
     _run_attrs: Callable[[Start, np.ndarray, set[str]], dict[str, str]] | None = None
     # Gives a result its provenance, from the method's name, its start and its options.
     _finish: Callable[[xr.Dataset, str, Start, dict[str, Any]], xr.Dataset] | None = None
-    # Computes `follow`, from the branches, their kind of catalog, what to follow and its options.
-    _follow: Callable[[xr.Dataset, str, Any, dict[str, Any]], Any] | None = None
+    # Computes `follow`, from the branches and its arguments `kind`, `what`, `snapshot`, `options`.
+    _follow: Callable[[xr.Dataset, str, Any, Any, dict[str, Any]], Any] | None = None
 
     def __post_init__(self) -> None:
         """Raise a UsageError if `kind` is not a known kind of tree."""
@@ -323,7 +322,7 @@ class Trees:
             them. By default, the kind of the start, or for plain IDs the subhalos.
         snapshot
             The numbers of the outputs to keep, or a slice that includes both ends. By default, all
-            that the trees have.
+            that the trees have and, for the same particles, any others that have snapshots.
         missing
             What to do about a run without trees: "raise" makes it an error, "nan" leaves its rows
             empty, and "drop" leaves them out.
@@ -361,8 +360,7 @@ class Trees:
         grid = self._read_grid(request.main_branches, start, missing)
         grid = self._finished(grid, "main_branch", start, fields=request.fields, missing=missing)
         branches = with_host_ids(grid) if kind == "halos" else grid
-        outputs = at_outputs(branches, snapshot)
-        return self._follow(branches.assign_coords(is_chosen=outputs), kind, what, options)
+        return self._follow(branches, kind, what, snapshot, options)
 
     def _finished(
         self, result: xr.Dataset, method: str, start: Start, **options: Any

@@ -5,6 +5,7 @@ from typing import Any
 import xarray as xr
 
 from camels_lake.query.branches.halo_statistics import follow_statistic
+from camels_lake.query.branches.outputs import at_outputs, with_all_snapshots
 from camels_lake.query.branches.particles import ParticleQuery
 from camels_lake.query.provenance.attributes import describe, with_provenance
 from camels_lake.query.selections.selection_list import SelectionList
@@ -18,16 +19,19 @@ def follow(
     whole: xr.Dataset,
     kind: str,
     what: Any,
+    snapshot: Any,
     options: dict[str, Any],
 ) -> Any:
     """Return a statistic or a species along some branches, as `Trees.follow` describes.
 
     `whole` has the `id` of each branch's object, in the catalog `kind`, at every output of the
-    trees. Its coordinate `is_chosen` marks the outputs that the result is to have.
+    trees. `snapshot` chooses the outputs that the result is to have.
     """
-    branches = whole.isel(snapshot=whole.is_chosen.values).drop_vars("is_chosen")
-    if isinstance(what, str):
-        query = ParticleQuery.of(listed, cache, kind, what, options)
+    query = ParticleQuery.of(listed, cache, kind, what, options) if isinstance(what, str) else None
+    if query and query.options.same_particles:
+        whole = with_all_snapshots(listed, whole)
+    branches = at_outputs(whole, snapshot)
+    if query:
         if query.options.same_particles:
             result, record = query.of_starts(whole, branches)
         else:

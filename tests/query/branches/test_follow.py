@@ -186,7 +186,7 @@ def test_failures_raise_or_are_gaps(root):
     trees = opened(root, ["CV_0"]).trees("sublink")
     with pytest.raises(ValueError, match="broken"):
         trees.follow([0], fragile).compute()
-    with pytest.warns(UserWarning, match="broken"):
+    with pytest.warns(RuntimeWarning, match="broken"):
         cells = trees.follow([0], fragile, errors="nan").values
     np.testing.assert_array_equal(cells, [[4, NAN, NAN, 3]])
     for rows in (slice(None, None, -1), slice(1)):
@@ -319,6 +319,11 @@ def test_a_real_run_agrees_with_a_loop_over_its_files(shared_data, tmp_path):
         rows = dict(zip(files["PartType1/ParticleIDs"].tolist(), range(24**3), strict=True))
         expected = files["PartType1/Coordinates"][[rows[n] for n in dm.particle_id.values.tolist()]]
         np.testing.assert_array_equal(dm.Coordinates.sel(snapshot=number), expected)
+        z = lake.sel(snapshot=number).box().redshift
+        np.testing.assert_allclose(dm.redshift.sel(snapshot=number), z, atol=1e-6)
+        if number == 0:  # before the first halo, and so before the trees begin
+            assert (dm.id[:, 0] == -1).all() and 0.2 < dm.age[0, 0] < 0.4
+            continue
         for row, start in enumerate(starts):
             [node] = np.flatnonzero((tree["SnapNum"] == 11) & (tree["SubfindID"] == start))
             assert (dm.start == row).sum() == tree["SubhaloLenType"][node, 1]
@@ -328,7 +333,7 @@ def test_a_real_run_agrees_with_a_loop_over_its_files(shared_data, tmp_path):
             mass = files["PartType0/Masses"][np.linalg.norm(offsets, axis=1) <= 300].sum() * 1e10
             mass = mass if tree["SnapNum"][node] == number else NAN
             np.testing.assert_allclose(sums.sel(snapshot=number)[row], mass, 1e-5)
-    assert sums.notnull().any("row").values.nonzero()[0].tolist() == [4, 8, 11]
+    assert sums.dropna("snapshot", how="all").snapshot.values.tolist() == [4, 8, 11]
     halos = lake.sel(snapshot=11).catalog("halos", [], top=2, by="Group_M_Crit200")
     view = {"fields": "Mgas", "pixels": 8, "kernel": "cic", "rotation": "edge-on"}
     view |= {"spin_species": "dm", "spin_radius": "Group_R_Crit200"}
