@@ -177,10 +177,13 @@ class ParticlesById:
         """
         from camels_lake.kernels.halos.id_index import IdIndex  # Numba is slow to import
 
-        index, locations, slots = IdIndex(ids), [], []
+        index = IdIndex(ids)
+        locations, slots = [np.empty((0, 2), np.int64)], [np.empty(0, np.int32)]
         for number, particles in enumerate(self._types):
             name = _TRACER_IDS if particles.are_tracers else PARTICLE_IDS
             particles.field(name, "code", ("Choosing particles by ID",))
+            if not len(ids):  # as for a template, which must read no particles
+                continue
             matches = rows_with_ids(particles, name, index)
             rows, found = map(np.concatenate, zip(*matches, strict=True))
             if mask := particles.species_mask:

@@ -1,5 +1,6 @@
 """`Trees.follow`: a statistic, or particles, along main branches."""
 
+import math
 from typing import Any
 
 import xarray as xr
@@ -7,6 +8,7 @@ import xarray as xr
 from camels_lake.query.branches.halo_statistics import follow_statistic
 from camels_lake.query.branches.outputs import at_outputs, with_all_snapshots
 from camels_lake.query.branches.particles import ParticleQuery
+from camels_lake.query.chunks import evenly_chunked
 from camels_lake.query.provenance.attributes import describe, with_provenance
 from camels_lake.query.selections.selection_list import SelectionList
 from camels_lake.results.caching.cache import Cache
@@ -40,5 +42,23 @@ def follow(
     else:
         result, record = follow_statistic(listed, cache, branches, kind, what, options)
     result.attrs = without_provenance(branches.attrs) | result.attrs | {"kind": kind}
+    _even_out_chunks(result)
     terms = [record_in(whole.attrs), record]
     return with_provenance(result, describe("follow", {"kind": kind}, terms=terms))
+
+
+def _even_out_chunks(result: Any) -> None:
+    """Give all the lazy variables of a result equal chunks along their first axis, in place.
+
+    Runs differ in their numbers of halos and particles, but Zarr can store only equal chunks.
+    """
+    holders = (
+        result.variables.values()
+        if isinstance(result, xr.Dataset)
+        else [result.variable, *result.coords.variables.values()]
+    )
+    lazy = [variable for variable in holders if variable.chunks and len(variable)]
+    mean_heights = (math.ceil(len(variable) / len(variable.data.chunks[0])) for variable in lazy)
+    step = min(mean_heights, default=0)
+    for variable in lazy:
+        variable.data = evenly_chunked(variable.data, step)

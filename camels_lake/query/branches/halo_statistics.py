@@ -1,5 +1,6 @@
 """Following a statistic that has a row for each halo along main branches."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from camels_lake.box.catalogs.columns import ID, NO_ID
+from camels_lake.box.particles.apertures import POSITION_FIELDS
 from camels_lake.errors import UsageError
 from camels_lake.query.branches.branch_sweep import (
     BoxName,
@@ -113,6 +115,11 @@ def follow_statistic(
     for name in (_CATALOG, "where", "top", "by") if statistic.is_built_in else (_CATALOG,):
         if name in options:
             raise UsageError(f"{name}= has no effect in follow, whose start chooses the halos.")
+    if statistic.is_built_in and kind not in POSITION_FIELDS:
+        raise UsageError(
+            f"{statistic.id} measures Subfind's halos, but these trees link Rockstar's. Use "
+            'trees("sublink"), or a function of your own.'
+        )
     if settings.parameters or settings.record_device:
         raise UsageError("follow takes neither parameters= nor record_device=. Leave them out.")
     everywhere = np.ones(branches[ID].shape, bool)
@@ -133,5 +140,7 @@ def follow_statistic(
     first = next(with_boxes(sweeps))
     own_attrs, sole_variable = result.attrs, first.graph.schema.example.sole_variable
     followed = result[sole_variable] if sole_variable else result
-    followed.attrs = first.bound.attrs | own_attrs | followed.attrs
+    described = copy.copy(first.bound)  # whose own catalog is only a stand-in for each box's
+    described.options = {name: v for name, v in described.options.items() if name != _CATALOG}
+    followed.attrs = described.attrs | own_attrs | followed.attrs
     return followed, record

@@ -121,9 +121,11 @@ def test_a_statistic_lines_up_with_starts_in_any_order(root, tmp_path):
         means.sel(run="CV_1", snapshot=3), expected[[0, 2, 5], 3].mean(), 1e-6
     )
     followed.to_netcdf(tmp_path / "followed.nc")
+    assert followed.total.chunks[:2] == ((4, 3), (1,) * 4)  # equal, as Zarr needs them
     assert cl.is_current(xr.load_dataset(tmp_path / "followed.nc"), lake)
 
 
+@pytest.mark.slow
 def test_a_halo_is_the_host_of_its_centrals_progenitor(root):
     lake = opened(root, ["CV_0"])
     trees, start = lake.trees("sublink"), lake.catalog("halos", [])
@@ -177,6 +179,7 @@ def test_a_function_of_ones_own_is_followed(root, tmp_path):
     np.testing.assert_array_equal(late.cells, [[NAN, 4]])
 
 
+@pytest.mark.slow
 def test_failures_raise_or_are_gaps(root):
     def fragile(box, catalog):
         if box.snapshot == 2:
@@ -198,6 +201,7 @@ def test_failures_raise_or_are_gaps(root):
             ).compute()
 
 
+@pytest.mark.slow
 def test_runs_without_trees_and_lists_of_suites(root):
     lake = opened(root, ["CV_2", "CV_1"])
     trees, start = lake.trees("sublink"), lake.catalog("subhalos", [])
@@ -264,6 +268,7 @@ def test_each_progenitors_own_particles(root):
     }
 
 
+@pytest.mark.slow
 def test_a_lake_that_fetches_on_demand_gives_the_same(root, tmp_path):
     lake = cl.open_lake(tmp_path / "lake", source=root / "release", suite="IllustrisTNG")
     trees = lake.sel(run="CV_0", snapshot=3).trees("sublink")
@@ -289,6 +294,7 @@ def test_bad_requests_are_refused(root, what, options, message):
         opened(root, ["CV_0"]).trees("sublink").follow([0], what, **options)
 
 
+@pytest.mark.slow
 def test_what_is_absent_is_named(root):
     lake = cl.open_lake(root / "lake", suite="IllustrisTNG", cache=False)
     trees = lake.sel(run="CV_0", snapshot=3).trees("sublink")
