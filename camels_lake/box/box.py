@@ -368,7 +368,10 @@ class Box(TracedBox):
         >>> gas.Coordinates.dims, gas.Masses.units
         (('particle', 'xyz'), 'Msun/h')
         """
-        if request := id_request(species, ids, units, missing, duplicates, region, recenter):
+        request = id_request(
+            self._reader, species, ids, units, missing, duplicates, region, recenter
+        )
+        if request:
             return ParticlesById(self._reader, request, fields, ids).read_dataset()
         particles = self.species(species)
         purpose = f"Reading the {particles.name} of {self.label}"

@@ -29,7 +29,8 @@ BY_ID = """
 ids
     The `ParticleIDs` to read, or the `TracerID` of tracers, in place of a cutout. Rows then come in
     this order, with the coordinates `particle_id`, `particle_type` and `copies`. The species may
-    then be "baryons", which finds gas that has become a star, a wind or a black hole.
+    then be "baryons", which finds gas that has become a star, a wind or a black hole. With
+    `recenter`, one of `center=`, `halo=` and `subhalo=` gives the centre.
 missing
     What to do about an ID that no particle of the species has. "raise" makes it an error, "nan"
     gives a row of NaN (-1 for 64-bit integers), and "drop" leaves it out.

@@ -16,6 +16,7 @@ from camels_lake.box.catalogs.cuts import Cut
 from camels_lake.box.field_names import Fields, field_list
 from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.particles.by_id import Duplicates, checked_ids, id_request
+from camels_lake.box.tracing import reader_of
 from camels_lake.box.trees.trees import Trees
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import (
@@ -636,11 +637,12 @@ class Lake:
         if not isinstance(fields, str | None):  # which the provenance must be able to read again
             fields = field_list(fields)
         options: dict[str, Any] = {"species": species, "fields": fields, "units": units}
-        if request := id_request(species, ids, units, missing, duplicates, region, recenter):
+        options["recenter"] = recenter
+        choice = ids, units, missing, duplicates, region, recenter
+        if request := id_request(reader_of(box), species, *choice):
             options |= {"ids": checked_ids(ids), "missing": missing, "duplicates": duplicates}
             particles = lazy_particles_by_id(box, token, request, fields, options["ids"])
         else:
-            options["recenter"] = recenter
             particles = lazy_particles(box, token, species, fields, units, region, recenter)
         record = particles_provenance(frozen._selection.requiring((SNAPSHOT,)), options | region)
         return with_provenance(particles, record)

@@ -15,6 +15,9 @@ def test_each_id_is_found_where_a_dict_has_it(least, spread):
     index, expected = IdIndex(np.array(ids, np.uint64)), {id: n for n, id in enumerate(ids)}
     found = index.find(np.array(queries, np.uint64)).tolist()
     assert (found, index.duplicate) == ([expected.get(id, ABSENT) for id in queries], None)
+    index.prepare_for_misses()
+    matches = zip(*index.matches(np.array(queries, np.uint64)), strict=True)
+    assert list(matches) == [(row, slot) for row, slot in enumerate(found) if slot != ABSENT]
     assert IdIndex(np.array([*ids, ids[9]], np.uint64)).duplicate == ids[9]
 
 

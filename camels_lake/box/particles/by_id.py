@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 import xarray as xr
@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from camels_lake import limits
 from camels_lake.box.catalogs.columns import NO_ID
 from camels_lake.box.field_names import Fields
-from camels_lake.box.particles.apertures import CutoutOptions, given_options
+from camels_lake.box.particles.apertures import CutoutOptions, given_options, make_apertures
 from camels_lake.box.particles.fields import ParticleField, check_read_fits, read_rows
 from camels_lake.box.particles.id_lookup import (
     FieldByType,
@@ -38,6 +38,9 @@ from camels_lake.runtime.memory import memory
 from camels_lake.schema.choices import Missing
 from camels_lake.schema.fields import PARTICLE_TYPES, SPECIES, Units
 
+if TYPE_CHECKING:
+    from camels_lake.box.particles.cutouts import CutoutRequest
+
 Duplicates = Literal["raise", "nan", "all"]
 
 BARYONS = "baryons"
@@ -59,6 +62,7 @@ class IdRequest:
     units: Units
     missing: Missing
     duplicates: Duplicates
+    centering: "CutoutRequest | None" = None  # with the one centre that positions are measured from
 
     def __post_init__(self) -> None:
         """Raise a UsageError for an unknown species or choice."""
@@ -71,6 +75,13 @@ class IdRequest:
         """Open the particle types in which to look."""
         names = PARENT_TYPES if self.species == BARYONS else [self.species]
         return [Particles(reader, name) for name in names]
+
+    def open_field(self, types: list[Particles], name: str) -> FieldByType:
+        """Open a field for each of the `types` that has it, recentred if that was asked for."""
+        field = open_for_each_type(types, name, self.units)
+        if centering := self.centering:
+            return {number: centering.field(types[number], name) for number in field}
+        return field
 
     def allocate(self, field: FieldByType, rows: int) -> np.ndarray:
         """Return the array for `rows` values of a field. Its dtype does not depend on the IDs."""
@@ -85,6 +96,7 @@ class IdRequest:
 
 
 def id_request(
+    reader: BoxReader,
     species: str,
     ids: ArrayLike | None,
     units: Units,
@@ -102,9 +114,20 @@ def id_request(
             if value != "raise":
                 raise UsageError(f"{name}= has no effect without ids=. Leave it out.")
         return None
-    if others := [*given_options(cutout), *(["recenter"] if recenter else [])]:
-        raise UsageError(f"Choose particles by ids=, or by {others[0]}=, but not by both.")
-    return IdRequest(species, units, missing, duplicates)
+    options = given_options(cutout)
+    if not options and recenter is False:
+        return IdRequest(species, units, missing, duplicates)
+    if not recenter or len(options) != 1 or options.keys() & {"radius", "width"}:
+        raise UsageError(
+            "Choose particles by ids= or by a cutout, but not by both. With ids=, one of center=, "
+            "halo= and subhalo= can only give the centre for recenter=True."
+        )
+    from camels_lake.box.particles.cutouts import CutoutRequest  # Numba is slow to import
+
+    centers = make_apertures(reader, cutout | {"radius": 0}, units)
+    if len(centers) != 1:
+        raise UsageError(f"recenter=True takes one halo or centre, not {len(centers):,}.")
+    return IdRequest(species, units, missing, duplicates, CutoutRequest(centers, units, recenter))
 
 
 def checked_ids(ids: Any) -> np.ndarray:
@@ -151,7 +174,7 @@ class ParticlesById:
         else:
             names = self._types[0]._field_names(fields)
         self.fields = {
-            name: open_for_each_type(self._types, name, request.units)
+            name: request.open_field(self._types, name)
             for name in dict.fromkeys([*names, "source_row"])
         }
         memory.check(

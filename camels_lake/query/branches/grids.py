@@ -103,7 +103,7 @@ class _BlockTasks(NamedTuple):
             return Task(key, partial(np.full, shape + self.row_shape, self.gap))
         placement = self.layout.place(run, column, index, rows)
         # Inside a partial, the arguments are hidden from Dask's search for keys.
-        options = {"name": self.name, "placement": placement, "gap": self.gap}
+        options: dict[str, Any] = {"name": self.name, "placement": placement, "gap": self.gap}
         block = partial(_block, shape=shape + self.row_shape, **options)
         return Task(key, block, TaskRef(self.spec_key), TaskRef((self.results, index)))
 

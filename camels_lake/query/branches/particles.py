@@ -48,6 +48,7 @@ from camels_lake.schema.fields import SPECIES, Units
 from camels_lake.schema.products import ROW
 from camels_lake.stats.halos.halo_particles import ParticleIds, followed_particles, halo_particles
 from camels_lake.store.manifest import BLOCK_ROWS
+from camels_lake.store.records import digest
 
 _PARTICLE = "particle"
 # The coordinates of a branch that its particles get, where the branches have them.
@@ -238,7 +239,9 @@ class ParticleQuery:
             rows = np.concatenate([by_run[run] for run in runs])
             if runs not in particles:
                 own = ids[expanded_ranges(firsts[rows], counts[rows])]
-                particles[runs] = ParticleIds(own, counts[rows])
+                particles[runs] = ParticleIds(
+                    own, counts[rows], digest(own.tobytes() + counts[rows].tobytes())
+                )
             offsets[runs, column] = np.cumsum([0, *(lengths[run] for run in runs[:-1])])
             totals.append(len(particles[runs].ids))
             centers = tuple(nodes[rows, column].tolist()) if self.options.recenter else None

@@ -16,7 +16,6 @@ from camels_lake.box.field_names import Fields
 from camels_lake.box.particles.apertures import CutoutOptions
 from camels_lake.box.particles.by_id import IdRequest, ParticlesById
 from camels_lake.box.particles.fields import ParticleField, read_rows
-from camels_lake.box.particles.id_lookup import open_for_each_type
 from camels_lake.box.particles.species import Particles
 from camels_lake.box.particles.tracers import TRACERS_PER_JOIN
 from camels_lake.box.tracing import reader_of
@@ -74,7 +73,7 @@ def lazy_particles_by_id(
     found = ParticlesById(reader_of(box), request, fields, ids)
     blocks = (found.locations[rows] for rows in row_slices(len(found.locations), _IDS_PER_TASK))
     parts, arrays = [(block, len(block)) for block in blocks], []
-    query = token, repr(request), digest(ids.tobytes())
+    query = token, pickle.dumps(request), digest(ids.tobytes())
     for name, example in found.examples.items():
         example = replace(example, dtype=request.allocate(found.fields[name], 0).dtype)
         read = partial(_read_locations, box, request, name)
@@ -85,7 +84,7 @@ def lazy_particles_by_id(
 def _read_locations(box: Box, request: IdRequest, name: str, locations: np.ndarray) -> np.ndarray:
     """Read one field of the particles that were found by ID."""
     prepare_process()
-    field = open_for_each_type(request.types(reader_of(box)), name, request.units)
+    field = request.open_field(request.types(reader_of(box)), name)
     return request.read([field], locations)[0]
 
 

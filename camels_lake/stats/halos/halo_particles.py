@@ -4,7 +4,7 @@ They are statistics so that they are cached, fetched and sent to workers like an
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,10 +12,10 @@ import xarray as xr
 from camels_lake.box import ID, NO_ID, Box, scan_bytes
 from camels_lake.kernels.spatial.cutouts import nearest_image
 from camels_lake.results import statistic
+from camels_lake.runtime.memory import memory
 from camels_lake.schema.fields import QUANTITIES, Units, dimensions_of
 from camels_lake.schema.products import ROW, SNAPSHOT
 from camels_lake.stats.halos.samples import HALO_PRODUCTS, HaloSample, HaloStatistic, Length
-from camels_lake.store.records import digest
 
 POSITIONS = "Coordinates", "CenterOfMass", "ParentCoordinates"
 _BYTES_PER_ID, _BYTES_PER_FIELD = 128, 64
@@ -46,10 +46,19 @@ class HaloParticles(HaloStatistic):
         return xr.Dataset(variables, {ID: (ROW, np.empty(0, np.int64))})
 
     def memory(self, box: Box) -> int:
-        """Return the bytes of the particles that are read at once."""
-        return scan_bytes(box.species(self.species), 3 * len(self.fields))
+        """Return the bytes of the scan and the table, from an upper limit on the table's length."""
+        particles, rows = box.species(self.species), 0
+        if particles.is_matter:
+            _, region = self._region(box, empty=False)
+            rows = int(box.visit(self.species, units=self.units, **region).most_rows().sum())
+        table = (
+            min(rows or particles.stored_rows, particles.stored_rows)
+            * _BYTES_PER_FIELD
+            * len(self.fields)
+        )
+        return min(scan_bytes(particles, 3 * len(self.fields)) + table, memory.budget)
 
-    def _region(self, box: Box, *, empty: bool) -> tuple[np.ndarray, dict]:
+    def _region(self, box: Box, *, empty: bool) -> tuple[np.ndarray, dict[str, Any]]:
         """Return the IDs of the halos, and the options of `Box.cutouts` that choose them."""
         sample = HaloSample(
             box, self, "comoving" if self.units == "code" else self.units, empty=empty
@@ -88,15 +97,11 @@ class ParticleIds:
 
     ids: np.ndarray
     counts: np.ndarray
-
-    @cached_property
-    def _digest(self) -> str:
-        """A hash of the IDs and the counts."""
-        return digest(self.ids.tobytes() + self.counts.tobytes())
+    digest: str = ""  # a hash of both
 
     def __repr__(self) -> str:
         """Return a short text that identifies the IDs, since it goes into cache keys."""
-        return f"<{len(self.ids)} IDs {self._digest}>"
+        return f"<{len(self.ids)} IDs {self.digest}>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,6 +140,8 @@ class FollowedParticles:
 
     def _table(self, box: Box, particles: ParticleIds, centers: tuple[int, ...]) -> xr.Dataset:
         """Return the fields of some particles, their `particle_type` and their `copies`."""
+        # About the box's corner, positions are converted in float64, and so keep all their digits.
+        centering: dict[str, Any] = {"center": (0, 0, 0), "recenter": True}
         found = box.particles(
             self.species,
             self.fields,
@@ -142,6 +149,7 @@ class FollowedParticles:
             ids=particles.ids,
             missing="nan",
             duplicates="nan",
+            **({} if self.centers is None else centering),
         )
         table = {name: found.variables[name] for name in (*self.fields, "copies")}
         types = found.particle_type.values

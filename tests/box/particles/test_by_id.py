@@ -35,6 +35,15 @@ def test_rows_come_in_the_order_given(lake, rows):
     xr.testing.assert_equal(lazy.compute(), gas)
 
 
+def test_positions_can_be_measured_from_a_centre(lake):
+    center, rows = np.array([24.0, 1, 12]), [40, 3, 17, 200]
+    gas = lake.particles(
+        "gas", "Coordinates", ids=GAS["ParticleIDs"][rows], center=center, recenter=True
+    )
+    expected = (GAS["Coordinates"][rows] / 1000 - center + 12.5) % 25 - 12.5
+    np.testing.assert_allclose(gas.Coordinates, expected, atol=1e-12)
+
+
 def test_absent_ids_raise_or_are_gaps_or_are_dropped(lake):
     ids = [DM["ParticleIDs"][9], ABSENT, DM["ParticleIDs"][3]]
     with pytest.raises(cl.MissingDataError, match=f"lack 1 ID of the 3: {ABSENT}"):

@@ -238,6 +238,10 @@ def test_the_same_particles_are_found_at_every_output(root, tmp_path):
     np.testing.assert_array_equal(stars.Density[0], [1, NAN, 1, NAN])
     np.testing.assert_array_equal(stars.Coordinates[0, 0], position(2, 0))
     assert stars.id.values.tolist() == [BRANCHES[2], BRANCHES[0], BRANCHES[0]]
+    others = trees.follow(start.isel(row=[0]), "stars", fields=fields, units="code")
+    assert others.Masses.values[0, -1] == 24  # and not the cached table of both starts of its run
+    others = trees.follow(start.isel(row=[2]), "stars", fields=fields, units="code")
+    assert others.Masses.values[0, -1] == 4
     stars.to_netcdf(tmp_path / "stars.nc")
     gas = trees.follow(start, "gas", recenter=True, units="physical", snapshot=[0, 2]).compute()
     assert gas.start.values.tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]
