@@ -61,6 +61,8 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         runs = cl.open_lake(galaxies, cache=False)
         return runs.apply(cl.stats.correlation_function, where=GALAXIES).compute()
 
+    ids = opened().box().particles("dm", "ParticleIDs").ParticleIDs.values[::167]
+
     def ingest() -> None:
         cl.ingest(arena.source, output, progress=False)
         shutil.rmtree(output)
@@ -72,6 +74,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "`Mtot` maps, radii included": lambda: opened().maps("Mtot").compute(),
         "Phase diagram": lambda: opened().apply(cl.stats.phase_diagram).compute(),
         "ξ(r) of 1,024 runs": correlate,
+        "Particles by ID": lambda: opened().box().particles("dm", "Coordinates", ids=ids),
         "Ingesting snapshots": ingest,
     }
 

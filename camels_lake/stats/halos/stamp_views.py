@@ -23,6 +23,7 @@ from camels_lake.stats.imaging.deposited_particles import DepositedParticles
 from camels_lake.stats.imaging.regions import AXES, three_items_as_array
 
 RANDOM, FACE_ON, EDGE_ON = "random", "face-on", "edge-on"
+_DISC_VIEWS = FACE_ON, EDGE_ON
 # The projector is periodic. With a period of this many boxes, it sees no sphere a second time.
 _PROJECTOR_PERIOD = 4
 # The largest fraction of the box's volume for which radii are found only near the views. Around
@@ -47,7 +48,7 @@ class Orientation:
     def __init__(self, sample: HaloSample, options: Any) -> None:
         """Check the options, and open the fields of any angular momentum that is needed."""
         self._sample, self._options, self._spins = sample, options, None
-        if isinstance(options.rotation, str) and options.rotation in (FACE_ON, EDGE_ON):
+        if isinstance(options.rotation, str) and options.rotation in _DISC_VIEWS:
             self._spins = SpinAxes(sample, options.spin_species, options.spin_radius)
         else:
             needed = f'without rotation="{FACE_ON}" or "{EDGE_ON}"'
@@ -66,7 +67,7 @@ class Orientation:
         """
         options = self._options
         if self._spins is None:
-            return rotation_matrices(self._sample, options.rotation, options.seed), {}
+            return rotation_matrices(self._sample, options.rotation, options.seed, _DISC_VIEWS), {}
         axes, counts = self._spins.measure()
         attrs = {"long_name": "particles that set the orientation"}
         attrs |= {"species": options.spin_species, "radius": options.spin_radius}
@@ -86,11 +87,14 @@ def _disc_views(axes: np.ndarray, view: str) -> np.ndarray:
     return np.stack([u, across, axes] if view == FACE_ON else [u, axes, -across], axis=1)
 
 
-def rotation_matrices(sample: HaloSample, rotation: Any, seed: int) -> np.ndarray:
+def rotation_matrices(
+    sample: HaloSample, rotation: Any, seed: int, other_names: tuple[str, ...] = ()
+) -> np.ndarray:
     """Return each halo's matrix, whose rows are the directions of u, v and the line of sight.
 
     `rotation` is an axis or an orthonormal matrix, which all halos share, or "random", which draws
-    one for each from `seed`, its run, its snapshot and its ID. Anything else raises a UsageError.
+    one for each from `seed`, its run, its snapshot and its ID. Anything else raises a UsageError,
+    which also lists the `other_names` that the caller takes.
     """
     SEED.check("seed", seed)
     if isinstance(rotation, str) and rotation == RANDOM:
@@ -104,9 +108,10 @@ def rotation_matrices(sample: HaloSample, rotation: Any, seed: int) -> np.ndarra
     else:
         matrix = three_items_as_array(rotation)
         if matrix.shape != (3, 3) or not np.allclose(matrix @ matrix.T, np.eye(3), atol=1e-6):
+            names = ", ".join(map(repr, (RANDOM, *other_names)))
             raise UsageError(
-                f"rotation is x, y, z, {RANDOM!r}, {FACE_ON!r}, {EDGE_ON!r}, or a 3 x 3 matrix "
-                f"whose rows are perpendicular unit vectors, not {rotation!r:.200}."
+                f"rotation is x, y, z, {names}, or a 3 x 3 matrix whose rows are perpendicular "
+                f"unit vectors, not {rotation!r:.200}."
             )
     return np.tile(matrix, (len(sample), 1, 1))
 
