@@ -7,6 +7,7 @@ import click
 
 from benchmarks import (
     bispectra,
+    branches,
     catalogs,
     clusters,
     cutouts,
@@ -64,6 +65,7 @@ SUITES = {
     "neighbours": neighbours.cdfs,
     "mesh_correlation": spectra.correlation_function,
     "trees": trees.main_branches,
+    "branches": branches.one_galaxy,
     "cutouts": cutouts.halos_and_spheres,
     "profiles": clusters.profiles,
     "projections": clusters.projections,
@@ -98,6 +100,7 @@ PLAN = [
     ("float32", "threads", "ingestion spectrum own_maps"),
     ("512", "threads", "spectrum cutouts profiles stamps halo_tables sz_stacks phases"),
     ("512", "threads", "projections"),
+    ("branches", "threads", "branches"),
     ("pair", "threads", "matching"),
     ("odd", "threads", f"{_ANY_BOX} odd_meshes map_options"),
     *((shape, "threads", _ANY_BOX) for shape in ("32", "early", "cluster", "series")),

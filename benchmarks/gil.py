@@ -73,6 +73,8 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         )
         return lambda: runs.apply(cl.stats.sz_stack, observed_z=0.5, **halos).compute()
 
+    ids = opened().box().particles("dm", "ParticleIDs").ParticleIDs.values[::167]
+
     def ingest() -> None:
         cl.ingest(arena.source, output, progress=False)
         shutil.rmtree(output)
@@ -91,6 +93,7 @@ def jobs_of(arena: Arena) -> dict[str, Callable[[], object]]:
         "ξ(r) of 1,024 runs": correlate,
         "kNN-CDFs of 32 runs": find_neighbours,
         "SZ stacks": stacking(),
+        "Particles by ID": lambda: opened().box().particles("dm", "Coordinates", ids=ids),
         "Ingesting snapshots": ingest,
     }
 

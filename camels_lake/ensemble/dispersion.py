@@ -8,7 +8,7 @@ import xarray as xr
 
 from camels_lake import limits
 from camels_lake.errors import MissingDataError, UsageError, is_number, refusing_unknown_options
-from camels_lake.query.provenance.attributes import records_provenance
+from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.stats.bins import checked_increasing
 
 _HUBBLE_DISTANCE = 2997.92458  # Mpc/h

@@ -17,7 +17,7 @@ from camels_lake.errors import (
     refusing_unknown_options,
 )
 from camels_lake.query.coordinates import label_variable
-from camels_lake.query.provenance.attributes import records_provenance
+from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.schema.products import ROW
 from camels_lake.stats.bins import Bins, are_edges, bin_edges, bin_labels
 from camels_lake.stats.halos.stacking import KSZ, VELOCITY, bin_numbers, check_v_rms, stack_rows

@@ -18,7 +18,7 @@ from camels_lake.errors import (
     refusing_unknown_options,
     short_repr,
 )
-from camels_lake.query.provenance.attributes import records_provenance
+from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.sky.geometry import (
     IMAGE_DIMS,
     Images,

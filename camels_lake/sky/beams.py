@@ -10,7 +10,7 @@ from scipy.ndimage import gaussian_filter
 from camels_lake.box import Box
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, refusing_unknown_options
-from camels_lake.query.provenance.attributes import records_provenance
+from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.runtime.threads import thread_for_each
 from camels_lake.sky.geometry import (
     BEAM_ATTR,
