@@ -43,6 +43,15 @@ R = TypeVar("R")
 _ROW_BYTES, _FIELD_BYTES = 128, 32
 
 
+class CandidateBlock(NamedTuple):
+    """Consecutive stored rows, and the spans of them that lie in the cells of each aperture."""
+
+    positions: np.ndarray  # (row, xyz), in code units
+    values: list[np.ndarray]  # of each scalar field; 0 for a particle of another species
+    numbers: np.ndarray  # the aperture of each span, in ascending order
+    spans: np.ndarray  # (span, 2), as indices into these arrays
+
+
 class AperturePiece(NamedTuple):
     """The particles of one aperture that lie in one layer of the box, in stored order.
 
@@ -73,15 +82,6 @@ class AperturePiece(NamedTuple):
     rows: np.ndarray
     offsets: np.ndarray | None
     values: list[np.ndarray]
-
-
-class CandidateBlock(NamedTuple):
-    """Consecutive stored rows, and the spans of them that lie in the cells of each aperture."""
-
-    positions: np.ndarray  # (row, xyz), in code units
-    values: list[np.ndarray]  # of each scalar field; 0 for a particle of another species
-    numbers: np.ndarray  # the aperture of each span, in ascending order
-    spans: np.ndarray  # (span, 2), as indices into these arrays
 
 
 class ApertureScan:
