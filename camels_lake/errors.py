@@ -378,12 +378,12 @@ def check_units(option: str, value: Any, expected: str | None = None) -> None:
         if expected and value.attrs.get("units", expected) != expected:
             raise UsageError(
                 f"{option} is in {value.attrs['units']}, but this query takes {expected}. Read it "
-                "with the same units= as the query. If you have converted it, pass its `.values`."
+                "in that unit, or convert it and pass its `.values`."
             )
     elif any(getattr(value, name, None) is not None for name in ("unit", "units")):
         raise UsageError(
-            f"{option} takes plain numbers, not a quantity with a unit. Convert it to the units of "
-            "the query, by default comoving Mpc/h and Msun/h, and pass its value."
+            f"{option} takes plain numbers, not a quantity with a unit. Convert it to "
+            f"{expected or 'the unit that the documentation gives for it'}, and pass its value."
         )
 
 

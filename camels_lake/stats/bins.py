@@ -40,6 +40,13 @@ def are_edges(bins: Bins) -> bool:
     return not isinstance(bins, str) and (isinstance(bins, Sequence) or np.ndim(bins) > 0)
 
 
+def one_or_several(values: Any) -> Any:
+    """Return an option as a sequence. It may be one number, such as an item of a coordinate."""
+    if hasattr(values, "dtype"):
+        return np.atleast_1d(np.asarray(values))
+    return values if are_edges(values) else [values]
+
+
 def bin_edges(option: str, bins: Bins, limits: Any = None, log: bool = True) -> np.ndarray:
     """Return the edges that `bins` lists, or those of that number of bins between `limits`.
 

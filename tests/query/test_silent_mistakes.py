@@ -54,6 +54,37 @@ def test_a_length_must_be_in_the_units_of_its_query(query, one):
         query(one, lambda values: np.array(values).view(Quantity))
 
 
+TOP = {"top": 2, "by": "Group_M_Crit200"}
+PHOTOMETRY = {"fields": "tau", "beam": 0, **TOP}
+TAKE_RADII = [
+    ("nearest_neighbours", {"queries": 100}, "cMpc/h"),
+    ("enclosed_masses", TOP, "R200c"),
+    ("enclosed_masses", {"scale": 1, **TOP}, "cMpc/h"),
+    ("enclosed_masses", {"scale": 1, "units": "physical", **TOP}, "Mpc"),
+    ("aperture_photometry", PHOTOMETRY, "arcmin"),
+    ("sz_stack", PHOTOMETRY, "arcmin"),
+]
+
+
+@pytest.mark.parametrize(("name", "options", "unit"), TAKE_RADII)
+def test_radii_are_in_the_unit_of_their_own_statistic(one, name, options, unit):
+    def query(radii):
+        return one.apply(getattr(cl.stats, name), radii=radii, **options)
+
+    for radii in (1.0, [0.5, 1.0]):
+        result = query(length(radii, unit))
+        labels = result["theta" if unit == "arcmin" else "r"]
+        assert (labels.values.tolist(), labels.units) == (np.ravel(radii).tolist(), unit)
+    for other in {"cMpc/h", "Mpc", "R200c", "arcmin"} - {unit}:
+        with pytest.raises(cl.UsageError, match=f"is in {other}, but this query takes {unit}"):
+            query(length([0.5, 1.0], other))
+
+
+def test_a_band_is_in_kev(one):
+    with pytest.raises(cl.UsageError, match="is in eV, but this query takes keV"):
+        one.apply(cl.stats.profiles, band=length([500, 2000], "eV"), **TOP)
+
+
 def test_a_physical_centre_serves_a_physical_cutout(one):
     def count(units):
         halo = one.catalog("halos", ["GroupPos", "Group_R_Crit200"], units=units).isel(row=0)

@@ -27,9 +27,11 @@ from camels_lake.store.tables.table_stack import map_over_like_boxes
 Definition = Callable[..., Any]  # a function of a box and options, or a dataclass of options
 Version = int | str
 
-# The NumPy scalars that convert to Python's without loss. Looping over an array yields them.
-_LENGTH_OPTIONS = "center", "positions", "radius", "radii", "max_radius", "width", "depth", "scale"
+# The options that are lengths in every built-in that has them. The statistics themselves check the
+# unit of others, such as `bins` and `radii`.
+_LENGTH_OPTIONS = "center", "positions", "radius", "max_radius", "width", "depth", "scale"
 _SWEEP_OPTIONS = "template", "version", "missing", "needs", "errors"  # which a typo may stand for
+# The NumPy scalars that convert to Python's without loss. Looping over an array yields them.
 _EXACT_SCALARS = np.integer, np.float64, np.bool_, np.str_
 
 # The name of a variable that is cached separately, or None for a result that is cached whole.

@@ -11,7 +11,7 @@ import xarray as xr
 from camels_lake import limits
 from camels_lake.box import Box
 from camels_lake.docstrings import fill_docstring
-from camels_lake.errors import UsageError, check_choice, check_flags, short_repr
+from camels_lake.errors import UsageError, check_choice, check_flags, check_units, short_repr
 from camels_lake.kernels.spatial.spheres import count_filled_spheres, counting_bytes
 from camels_lake.kernels.spatial.tree import (
     BYTES_PER_POINT,
@@ -21,7 +21,7 @@ from camels_lake.kernels.spatial.tree import (
 )
 from camels_lake.results import statistic
 from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
-from camels_lake.stats.bins import are_edges, checked_increasing
+from camels_lake.stats.bins import checked_increasing, one_or_several
 from camels_lake.stats.clustering.weighted_halos import WeightedHalos
 from camels_lake.stats.whole_box import check_size_known, check_whole_box
 
@@ -186,7 +186,7 @@ class NearestNeighbours:
     @cached_property
     def _ranks(self) -> np.ndarray:
         """The option `k` as an array of integers. Raises a UsageError if it is invalid."""
-        ranks = limits.NEIGHBOURS.listed("k", _one_or_several(self.k))
+        ranks = limits.NEIGHBOURS.listed("k", one_or_several(self.k))
         for rank in ranks:
             limits.NEIGHBOURS.check("k", rank)
         return checked_increasing("The ranks in k=", ranks, 1, limits.NEIGHBOURS.most).astype(int)
@@ -194,7 +194,8 @@ class NearestNeighbours:
     @cached_property
     def _radii(self) -> np.ndarray:
         """The option `radii` as an array, in Mpc/h. Raises a UsageError if it is invalid."""
-        given = _one_or_several(_DEFAULT_RADII if self.radii is None else self.radii)
+        check_units("radii", self.radii, "cMpc/h")
+        given = one_or_several(_DEFAULT_RADII if self.radii is None else self.radii)
         radii = checked_increasing("The radii", given, 1, limits.BINS.most)
         if radii[0] < 0:
             raise UsageError(
@@ -224,13 +225,6 @@ class NearestNeighbours:
 
 
 nearest_neighbours = statistic(NearestNeighbours, id="nearest_neighbours", version=1)
-
-
-def _one_or_several(values: Any) -> Any:
-    """Return an option as a sequence. It may be one number, such as an item of a coordinate."""
-    if hasattr(values, "dtype"):
-        return np.atleast_1d(np.asarray(values))
-    return values if are_edges(values) else [values]
 
 
 @lru_cache(maxsize=_KEPT_BATCHES)

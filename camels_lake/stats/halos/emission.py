@@ -10,7 +10,7 @@ import xxhash
 from camels_lake import limits
 from camels_lake.box import ParticleField, Particles
 from camels_lake.box.physics import BOLTZMANN, HELIUM, HYDROGEN, KEV, MEGAPARSEC, PROTON, SOLAR_MASS
-from camels_lake.errors import UsageError, is_positive
+from camels_lake.errors import UsageError, check_units, is_positive
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.stats.bins import checked_increasing
 from camels_lake.stats.halos.plasma_tables import PlasmaTable
@@ -137,6 +137,7 @@ class PlasmaEmissivity(Emissivity):
 
 def checked_band(band: Sequence[float] | None) -> tuple[float, float]:
     """Return the lowest and highest energy of the option `band` in keV, or raise a UsageError."""
+    check_units("band", band, "keV")
     energies = SOFT_BAND if band is None else band
     low, high = checked_increasing("The energies in band=", energies, 2, 2).tolist()
     if low < 0:

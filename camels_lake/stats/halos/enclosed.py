@@ -21,7 +21,7 @@ from camels_lake.results import statistic
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES, Units
 from camels_lake.schema.products import ROW
-from camels_lake.stats.bins import checked_increasing
+from camels_lake.stats.bins import checked_increasing, one_or_several
 from camels_lake.stats.halos.samples import HALO_PRODUCTS, R200C, HaloSample, HaloStatistic, Length
 from camels_lake.stats.halos.shells import Shells, masked
 
@@ -157,9 +157,7 @@ class EnclosedMasses(HaloStatistic):
     @property
     def _radii(self) -> np.ndarray:
         """The option `radii` as an array."""
-        is_one = is_number(self.radii) or getattr(self.radii, "ndim", 1) == 0
-        radii = np.ravel(self.radii) if is_one else self.radii
-        return checked_increasing("radii=", radii, 1, limits.BINS.most)
+        return checked_increasing("radii=", one_or_several(self.radii), 1, limits.BINS.most)
 
     def template(self, box: Box) -> xr.Dataset:
         """Return a table that has all its labels, and no rows."""

@@ -11,7 +11,7 @@ from camels_lake import limits
 from camels_lake.box import Box
 from camels_lake.box.physics import transverse_distance
 from camels_lake.errors import MissingDataError, UsageError, check_units, is_number, short_repr
-from camels_lake.stats.bins import checked_increasing
+from camels_lake.stats.bins import checked_increasing, one_or_several
 
 Radii = float | Sequence[float] | np.ndarray
 
@@ -77,7 +77,7 @@ def checked_beam(beam: float) -> float:
 def checked_radii(radii: Radii) -> np.ndarray:
     """Return the option `radii` as an array, or raise a UsageError unless they rise above 0."""
     check_units("radii", radii, "arcmin")
-    listed = [radii] if is_number(radii) else radii
+    listed = one_or_several(radii)
     values = checked_increasing("radii, in arcminutes,", listed, 1, limits.APERTURES.most)
     if values[0] <= 0:
         raise UsageError(f"radii are positive numbers of arcminutes, not {short_repr(radii)}.")
