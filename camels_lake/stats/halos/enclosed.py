@@ -218,7 +218,7 @@ class ClosureRadius(HaloStatistic):
     scale
         The radius from which the search starts: a multiple of a length of the catalog, or a number.
     max_radius
-        The radius at which the search ends, given like `scale`. The default is half the box.
+        The largest closure radius to look for, given like `scale`. The default is half the box.
     units
         The units of the result, the lengths and `where`: "comoving" (Msun/h and comoving Mpc/h) or
         "physical" (Msun and Mpc).
@@ -285,13 +285,13 @@ class ClosureRadius(HaloStatistic):
     def _search(self, sample: HaloSample) -> np.ndarray:
         """Return each halo's closure radius, widening the spheres of those that are still open."""
         scales = sample.lengths("scale", self.scale, 0.5)
-        reach = np.full(len(sample), sample.box_size / 2)
-        if self.max_radius is not None:
-            reach = sample.lengths("max_radius", self.max_radius, 0.5)
+        max_radius = sample.box_size / 2 if self.max_radius is None else self.max_radius
+        largest = sample.lengths("max_radius", max_radius, 0.5)
+        # The fraction at the scale decides which crossing counts, so it is measured in any case.
+        reach = np.maximum(largest, scales)
         counter = _MassCounter(sample, ["baryons", "matter"])
         wanted = (1 - self.tolerance) * _cosmic_fraction(sample.box)
-        found, is_open = np.full(len(sample), np.nan), (scales > 0) & (reach > 0)
-        is_open &= not sample.box.is_nbody
+        found, is_open = np.full(len(sample), np.nan), (scales > 0) & (not sample.box.is_nbody)
         first, stop = _FIRST_STEP, _FIRST_STOP
         while is_open.any():
             steps = np.arange(first, stop + 1)
@@ -302,7 +302,8 @@ class ClosureRadius(HaloStatistic):
             found[is_open] = _crossings(radii[is_open], excess[is_open], max(0, -first))
             is_open &= np.isnan(found) & (radii[:, -1] < reach)
             first, stop = stop, stop + _LATER_STEPS
-        return found
+        # Beyond the scale, the search itself stops at the largest radius.
+        return np.where((largest < scales) & (largest < found), np.nan, found)
 
 
 def _crossings(radii: np.ndarray, excess: np.ndarray, start: int) -> np.ndarray:
