@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 import xarray as xr
 
-from camels_lake.box import Box, ParticleField, scan_bytes
+from camels_lake.box import Box, ParticleField, scan_bytes, split_product
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import (
     MissingDataError,
@@ -328,6 +328,12 @@ class ProfilePlan:
                 f'weight= is a field or "{SUM}", for a particle field such as Temperature. '
                 "A named profile has its own weighting."
             )
+        for product in (*particle_fields, str(weight)):
+            if len(factors := split_product(product)) > 1 and set(factors) & set(SIGNALS):
+                raise UsageError(
+                    f'"y" and the X-rays cannot be part of a product, as in {product!r}. Each is a '
+                    "profile, or the whole weight of a mean."
+                )
         if weight in SIGNALS and species != "gas":
             raise UsageError(f'weight="{weight}" is for the gas, and not for {species}.')
         for name in particle_fields if weight not in SIGNALS else []:

@@ -11,6 +11,7 @@ from camels_lake.box.derived_fields import CODE_FORMULAS
 from camels_lake.cli import main
 from camels_lake.schema.codes import CODES
 from tests.helpers.code_conventions import GAS, ROWS, SIDE, WRITERS, arepo, ramses, simba
+from tests.helpers.emissivity_files import write_yt_table
 from tests.helpers.handmade_halos import random_halos, write_catalog
 from tests.helpers.handmade_snapshots import A, H, random_particles, run_folder, write_snapshot
 from tests.helpers.small_lakes import in_source_order, ingest_and_open, single_box_lake
@@ -377,6 +378,17 @@ def test_no_cell_of_ramses_counts_as_star_forming(tmp_path, star_forming):
         assert "left_out" not in found.attrs and all(each.sum() > 0 for each in found.values())
     with pytest.raises(cl.MissingDataError, match="no StarFormationRate"):
         lake.apply(cl.stats.star_formation_rate_density, source="gas").compute()
+
+
+def test_ramses_has_the_projections_and_masses_of_the_same_gas_in_arepo(tmp_path):
+    first = {"top": 3, "by": "GroupMass", "units": "physical"}
+    rings = {"bins": [0, 1, 2], "projected": True, "star_forming": "stored"}
+    rings["emissivity"] = write_yt_table(tmp_path, "cloudy")
+    both = [halo_lake(tmp_path / code.__name__, code()) for code in (ramses, arepo)]
+    for statistic, options in (cl.stats.profiles, rings), (cl.stats.enclosed_masses, {}):
+        found, usual = (lake.apply(statistic, **first, **options).compute() for lake in both)
+        xr.testing.assert_allclose(found, usual, rtol=1e-4, atol=0)
+        assert found.get("xray", found.get("baryons")).all()
 
 
 def test_default_profiles_are_refused_without_the_grackle_fields(tmp_path, monkeypatch):

@@ -163,6 +163,17 @@ def test_the_search_for_closure_has_two_ends(planted):
     assert found(tolerance=0.9) == pytest.approx(R200 / 10_000)
 
 
+def test_a_limit_inside_the_scale_does_not_count_the_galaxy_as_closure(planted):
+    def found(tolerance, limit):
+        options = {"tolerance": tolerance, "max_radius": limit * R200 / 1000} | FIRST
+        return cl.stats.closure_radius(planted, **options).closure_radius.item() * 1000 / R200
+
+    assert np.isnan(found(0.2, 0.001))
+    inside = planted_closure(0.6)
+    assert np.isnan(found(0.6, 0.99 * inside))
+    assert found(0.6, 1.01 * inside) == pytest.approx(inside, 1e-3)
+
+
 def test_masses_and_closure_radii_of_a_real_run_equal_plain_sums(arepo, files):
     lake, radii = arepo.sel(snapshot=8), [0.5, 1, 3]
     masses = lake.apply(cl.stats.enclosed_masses, where=LARGE, radii=radii).compute()
@@ -210,6 +221,8 @@ def test_a_twin_has_masses_but_no_closure_radius(tmp_path):
         ("enclosed_masses", {"radii": [2, 1]}, "rising order"),
         ("enclosed_masses", {"radii": 0}, "positive"),
         ("enclosed_masses", {"radii": 20}, "scale is from 0 to"),
+        ("profiles", {"fields": "Temperature", "weight": "y*Masses"}, "part of a product"),
+        ("profiles", {"fields": "Masses*bremsstrahlung", "weight": "sum"}, "part of a product"),
         ("closure_radius", {"tolerance": 5}, "such as 0.05"),
         ("closure_radius", {"max_radius": 13}, "max_radius is from 0 to 12.5"),
     ],
