@@ -202,7 +202,9 @@ def profiles_set(
     recipe = {**choices, "missing": missing, **options}
     if isinstance(file := options.get("emissivity"), str | os.PathLike) and is_table(file):
         recipe["emissivity"] = from_home(os.path.abspath(os.path.expanduser(file)))  # noqa: PTH100, PTH111
-    compared = [*choices, "bins", "radius", "projected", "solar_metallicity"]
+    compared = [*choices, "bins", "radius", "projected", "band", "solar_metallicity"]
+    if not is_positive(options.get("depth")):  # a number may be the side of another volume
+        compared.append("depth")
     check_compatible(like, ProfilesSet.kind, recipe, compared)
 
     def samples(lake: Lake, like: ProfilesSet | None) -> ProfilesSet:
@@ -237,14 +239,15 @@ def _as_first_release(
     calls bremsstrahlung "xray". A model that was trained on it needs those same features.
     """
     own_names, own_depth = like.recipe["quantities"], like.recipe.get("depth")
-    if own_depth is None and not set(SIGNALS).isdisjoint(own_names) and not options.get("depth"):
-        options = options | {"depth": SPHERE}
+    if own_depth is None and not set(SIGNALS).isdisjoint(own_names):
+        own_depth, options = SPHERE, options | {"depth": options.get("depth") or SPHERE}
     if not is_table(like.recipe.get("emissivity")):
         own_names, names = (
             [BREMSSTRAHLUNG if name == "xray" else name for name in each]
             for each in (own_names, names)
         )
-    return replace(like, recipe=like.recipe | {"quantities": own_names}), names, options
+    recipe = like.recipe | {"quantities": own_names, "depth": own_depth}
+    return replace(like, recipe=recipe), names, options
 
 
 def _definitions(table: xr.Dataset, like: ProfilesSet | None) -> Arrays:

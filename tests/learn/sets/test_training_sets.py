@@ -306,6 +306,17 @@ def test_a_set_of_the_first_release_is_repeated_with_its_own_definitions(lake):
     assert np.nanmax(make().log_values - old.log_values) > 0.01
 
 
+def test_a_normalisation_is_not_reused_for_another_projection_or_band(lake):
+    some = lake.sel(run=SOBOL[:4], z=0)
+    make = partial(learn.profiles_set, some, "bremsstrahlung", min_mass=1e14, bins=[0, 1, 2])
+    spheres = make(depth="sphere")
+    with pytest.raises(cl.UsageError, match="has depth='sphere'"):
+        make(like=spheres)
+    with pytest.raises(cl.UsageError, match="has band=None"):
+        spheres.for_lake(some, band=(2, 10))
+    assert make(depth=5).for_lake(some, depth=10).recipe["depth"] == 10
+
+
 def test_y_with_mass_is_thinned_towards_uniform_in_log_mass(lake):
     now = lake.sel(z=0)
     full = learn.profiles_set(now, "Y")
