@@ -21,7 +21,7 @@ from camels_lake.results import statistic
 from camels_lake.schema.choices import as_list
 from camels_lake.schema.fields import PARTICLE_TYPES, QUANTITIES, SPECIES, Units
 from camels_lake.schema.products import ROW
-from camels_lake.stats.bins import checked_increasing
+from camels_lake.stats.bins import checked_increasing, one_or_several
 from camels_lake.stats.halos.samples import HALO_PRODUCTS, R200C, HaloSample, HaloStatistic, Length
 from camels_lake.stats.halos.shells import Shells, masked
 
@@ -157,9 +157,7 @@ class EnclosedMasses(HaloStatistic):
     @property
     def _radii(self) -> np.ndarray:
         """The option `radii` as an array."""
-        is_one = is_number(self.radii) or getattr(self.radii, "ndim", 1) == 0
-        radii = np.ravel(self.radii) if is_one else self.radii
-        return checked_increasing("radii=", radii, 1, limits.BINS.most)
+        return checked_increasing("radii=", one_or_several(self.radii), 1, limits.BINS.most)
 
     def template(self, box: Box) -> xr.Dataset:
         """Return a table that has all its labels, and no rows."""
@@ -220,7 +218,7 @@ class ClosureRadius(HaloStatistic):
     scale
         The radius from which the search starts: a multiple of a length of the catalog, or a number.
     max_radius
-        The radius at which the search ends, given like `scale`. The default is half the box.
+        The largest closure radius to look for, given like `scale`. The default is half the box.
     units
         The units of the result, the lengths and `where`: "comoving" (Msun/h and comoving Mpc/h) or
         "physical" (Msun and Mpc).
@@ -287,13 +285,13 @@ class ClosureRadius(HaloStatistic):
     def _search(self, sample: HaloSample) -> np.ndarray:
         """Return each halo's closure radius, widening the spheres of those that are still open."""
         scales = sample.lengths("scale", self.scale, 0.5)
-        reach = np.full(len(sample), sample.box_size / 2)
-        if self.max_radius is not None:
-            reach = sample.lengths("max_radius", self.max_radius, 0.5)
+        max_radius = sample.box_size / 2 if self.max_radius is None else self.max_radius
+        largest = sample.lengths("max_radius", max_radius, 0.5)
+        # The fraction at the scale decides which crossing counts, so it is measured in any case.
+        reach = np.maximum(largest, scales)
         counter = _MassCounter(sample, ["baryons", "matter"])
         wanted = (1 - self.tolerance) * _cosmic_fraction(sample.box)
-        found, is_open = np.full(len(sample), np.nan), (scales > 0) & (reach > 0)
-        is_open &= not sample.box.is_nbody
+        found, is_open = np.full(len(sample), np.nan), (scales > 0) & (not sample.box.is_nbody)
         first, stop = _FIRST_STEP, _FIRST_STOP
         while is_open.any():
             steps = np.arange(first, stop + 1)
@@ -304,7 +302,8 @@ class ClosureRadius(HaloStatistic):
             found[is_open] = _crossings(radii[is_open], excess[is_open], max(0, -first))
             is_open &= np.isnan(found) & (radii[:, -1] < reach)
             first, stop = stop, stop + _LATER_STEPS
-        return found
+        # Beyond the scale, the search itself stops at the largest radius.
+        return np.where((largest < scales) & (largest < found), np.nan, found)
 
 
 def _crossings(radii: np.ndarray, excess: np.ndarray, start: int) -> np.ndarray:
