@@ -14,13 +14,16 @@ from camels_lake.errors import (
     check_choice,
     check_flags,
     check_units,
+    listing,
     refusing_unknown_options,
 )
 from camels_lake.query.coordinates import label_variable
 from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.schema.products import ROW
+from camels_lake.stats.arrays import nan_percentiles
 from camels_lake.stats.bins import Bins, are_edges, bin_edges, bin_labels
 from camels_lake.stats.halos.stacking import KSZ, VELOCITY, bin_numbers, check_v_rms, stack_rows
+from camels_lake.stats.imaging.channels import KSZ_SIGN
 
 _BIN = "_bin"  # the coordinate that carries each row's bin while the table is split
 _ROW_LABELS = "suite", "volume", "run", "snapshot", "id"
@@ -46,7 +49,7 @@ def stack(
     Parameters
     ----------
     table
-        A table over `row` of one snapshot, or one field of it: a result of
+        A table over `row` with one snapshot of each set, or one field of it: a result of
         `cl.stats.aperture_photometry`, `cl.sky.photometry`, `cl.stats.stamps` or
         `cl.stats.profiles`.
     x
@@ -62,7 +65,8 @@ def stack(
     -------
     xarray.Dataset
         The stacks in the table's units, with (set, mass) in place of `row`, or (set, x) if `x` is
-        no mass. The table of a single `Box` gives no dimension `set`.
+        no mass. The table of a single `Box` gives no dimension `set`. `redshift` is the median of
+        each set's rows.
         {statistics.STACK_VARIABLES}
 
     See Also
@@ -85,11 +89,10 @@ def stack(
     if not table.sizes[ROW]:
         raise MissingDataError("The table has no rows: nothing met its condition.")
     rows = table if isinstance(table, xr.Dataset) else table.to_dataset(name=table.name or "value")
-    if "snapshot" in rows.coords and len(np.unique(rows["snapshot"])) > 1:
-        raise UsageError(
-            "This table has several snapshots, which a stack would mix. Choose one, as in "
-            "table.isel(row=table.snapshot == 73), or use cl.stats.sz_stack."
-        )
+    if "snapshot" in rows.dims:  # as along branches
+        _check_one_snapshot(rows)
+        rows = rows.squeeze("snapshot")
+    _check_not_renamed(rows)
     check_flags({"log": log}, "log")
     check_v_rms(v_rms, KSZ in rows)
     if are_edges(bins) and limits is not None:
@@ -117,6 +120,28 @@ def stack(
     if "set" not in rows.coords:
         return stack_all(labelled)
     return map_suites(labelled, partial(_stack_sets, stack_all))
+
+
+def _check_one_snapshot(table: xr.Dataset) -> None:
+    """Raise a UsageError if rows that would be stacked together are of several snapshots."""
+    if "snapshot" in table.coords and len(numbers := np.unique(table["snapshot"])) > 1:
+        is_dim, last = "snapshot" in table.dims, numbers[-1]
+        choice = f"sel(snapshot={last})" if is_dim else f"isel(row=table.snapshot == {last})"
+        raise UsageError(
+            f"This table has several snapshots, which a stack would mix: {listing(numbers)}. "
+            f"Choose one, as in table.{choice}, or use cl.stats.sz_stack."
+        )
+
+
+def _check_not_renamed(table: xr.Dataset) -> None:
+    """Raise a UsageError for kSZ under another name, whose plain mean would cancel to noise."""
+    for name, field in table.items():
+        if name != KSZ and field.attrs.get("sign") == KSZ_SIGN:
+            raise UsageError(
+                f'{name} was made from "{KSZ}", which is weighted by velocity only under that '
+                "name. Keep the name, or convert the stack instead. For a plain mean, as of its "
+                "square, call drop_attrs() on the field."
+            )
 
 
 def _column(table: xr.Dataset, option: str, column: Any) -> xr.DataArray:
@@ -163,6 +188,7 @@ def _velocities(table: xr.Dataset, velocity: xr.DataArray | None) -> xr.Variable
 
 def _stack_all(dim: str, coords: dict[str, Any], v_rms: float | None, table: Any) -> xr.Dataset:
     """Return the labelled stacks of all rows of a table."""
+    _check_one_snapshot(table)
     fields = {
         name: field.variable
         for name, field in table.items()
@@ -175,6 +201,9 @@ def _stack_all(dim: str, coords: dict[str, Any], v_rms: float | None, table: Any
     stacks = stack_rows(fields, table[_BIN].variable, velocities, v_rms, dim, bins)
     dims = {name for stacked in stacks.values() for name in stacked.dims}
     kept = {name: c.variable for name, c in table.coords.items() if dims.issuperset(c.dims)}
+    if "redshift" in table.coords:
+        median = nan_percentiles(np.atleast_1d(table["redshift"].values), [50])[0]
+        kept["redshift"] = xr.Variable((), median, table["redshift"].attrs)
     return xr.Dataset(stacks, kept | coords, table.attrs)
 
 
@@ -186,5 +215,6 @@ def _stack_sets(stack_all: Any, table: Any) -> xr.Dataset | None:
     names = list(dict.fromkeys(sets.tolist()))
     unlabelled = table.drop_vars("set")
     stacks = [stack_all(unlabelled.isel({ROW: np.flatnonzero(sets == name)})) for name in names]
-    joined = xr.concat(stacks, "set", data_vars="all", coords="minimal", compat="override")
+    of_sets = ["redshift"] if "redshift" in table.coords else []  # their outputs may differ
+    joined = xr.concat(stacks, "set", data_vars="all", coords=of_sets, compat="override")
     return joined.assign_coords(set=label_variable("set", names))

@@ -69,3 +69,64 @@ def test_suites_are_stacked_apart_and_snapshots_are_not_mixed(table):
     assert_allclose(stacks.y.sel(suite="SIMBA", set="CV")[0], rows.y[3:].mean("row"))
     with pytest.raises(UsageError, match="several snapshots"):
         cl.ensemble.stack(rows.assign_coords(snapshot=("row", np.arange(9))), bins=EDGES)
+
+
+@pytest.mark.parametrize("label", ["set", "volume"])
+def test_sets_and_volumes_may_number_their_outputs_differently(table, label):
+    is_cv = table["set"].values == "CV"
+    labels = {"snapshot": np.where(is_cv, 60, 61), "redshift": np.where(is_cv, 1.05, 0.95)}
+    if label == "volume":
+        labels["volume"] = np.where(is_cv, "L25n256", "L50n512")
+    rows = table.assign_coords({name: ("row", values) for name, values in labels.items()})
+    stacks = cl.ensemble.stack(rows, bins=EDGES)
+    for first in (0, -1):
+        one = stacks.sel({name: rows[name].values[first] for name in {"set", label}})
+        assert one.redshift == labels["redshift"][first]
+        assert_allclose(one.y[0], table.y[is_cv == is_cv[first]].mean("row"))
+
+
+def test_a_halo_that_lacks_one_field_counts_in_the_others(table):
+    rows = table.isel(row=table["set"] == "CV")
+    is_kept = xr.DataArray(np.arange(9) > 0, dims="row")
+    without_first = cl.ensemble.stack(rows[["kSZ"]].isel(row=slice(1, None)), bins=EDGES)
+    for lacking in (
+        rows.assign(kSZ=rows.kSZ.where(is_kept)),
+        rows.assign_coords(velocity=rows.velocity.where(is_kept)),
+    ):
+        stacks = cl.ensemble.stack(lacking, bins=EDGES, v_rms=without_first.v_rms[0, 0].item())
+        assert stacks.counts[0, 0] == 9
+        assert_allclose(stacks.y[0, 0], rows.y.mean("row"))
+        for name in ("kSZ", "kSZ_error"):
+            assert_allclose(stacks[name], without_first[name], 1e-12)
+
+
+def test_the_measured_velocity_is_of_the_halos_that_are_stacked(table):
+    rows = table.isel(row=table["set"] == "CV")
+    lacking = rows.assign(kSZ=rows.kSZ.where(xr.DataArray(np.arange(9) > 0, dims="row")))
+    expected = plain_stack(rows.isel(row=slice(1, None)), rows.velocity.values[1:])
+    stacks = cl.ensemble.stack(lacking, bins=EDGES)
+    for name in ("kSZ", "v_rms"):
+        assert_allclose(stacks[name][0, 0], expected[name], 1e-9)
+
+
+def test_renamed_ksz_is_not_averaged_without_its_velocities(table):
+    with pytest.raises(UsageError, match="only under that name"):
+        cl.ensemble.stack(table.rename(kSZ="T"), bins=EDGES)
+    squares = (table.kSZ**2).drop_attrs().rename("square")
+    means = cl.ensemble.stack(squares, bins=EDGES).square.sel(set="CV")[0]
+    assert_allclose(means, squares[table["set"] == "CV"].mean("row"))
+
+
+def test_progenitors_are_stacked_at_one_snapshot(lake):
+    today = lake.sel(set="CV")
+    halos = today.catalog("halos", **TOP)
+    followed = today.trees("sublink").follow(
+        halos, cl.stats.aperture_photometry, radii=2, snapshot=[44, 61]
+    )
+    with pytest.raises(UsageError, match=r"table\.sel\(snapshot=61\)"):
+        cl.ensemble.stack(followed, bins=EDGES)
+    then = followed.sel(snapshot=[61]).compute()
+    stacks, rows = cl.ensemble.stack(then, bins=EDGES), then.squeeze("snapshot")
+    assert stacks.redshift == rows.redshift[0] > 0.9
+    for field, values in plain_stack(rows, rows.velocity.values).items():
+        assert_allclose(stacks[field][0, 0], values, 1e-9)

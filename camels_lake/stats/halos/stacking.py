@@ -1,5 +1,7 @@
 """Stacking the rows of a table in bins, with jackknife errors, and by velocity for kSZ."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -42,7 +44,7 @@ def _slopes(
         rows = np.flatnonzero(numbers == number)
         products = values[..., rows].astype(float) * weights[rows]
         is_known = ~np.isnan(products)
-        products, squares = np.where(is_known, products, 0), is_known * weights[rows] ** 2
+        products, squares = (np.where(is_known, a, 0) for a in (products, weights[rows] ** 2))
         top, bottom, count = (a.sum(axis=-1, keepdims=True) for a in (products, squares, is_known))
         with np.errstate(invalid="ignore", divide="ignore"):
             slope = top / bottom
@@ -88,16 +90,19 @@ def stack_rows(
     """Return the stack of each field and its error over (dim, ...), `counts`, and any `v_rms`.
 
     `numbers` has the bin of each row, or -1. "kSZ" needs the `velocities` along the line of sight.
-    Rows in which all of the first field is NaN are not counted. Lazy variables stay lazy.
+    Rows in which every field is all NaN are not counted. Lazy variables stay lazy.
     """
-    first = next(iter(fields.values()))
-    numbers = numbers.where(first.notnull().any([d for d in first.dims if d != ROW]), -1)
+    has_values = {
+        name: field.notnull().any([dim for dim in field.dims if dim != ROW])
+        for name, field in fields.items()
+    }
+    numbers = numbers.where(functools.reduce(operator.or_, has_values.values()), -1)
     ones, stacks = xr.ones_like(numbers, float), {}
     for name, field in fields.items():
         attrs = field.attrs | {"long_name": f"stacked {field.attrs.get('long_name', name)}"}
         if name == KSZ:
             assert velocities is not None
-            velocities = velocities.astype(float)
+            velocities = velocities.astype(float).where(has_values[name])
             squares, _ = _reduce_rows(
                 _slopes, [velocities**2, ones, numbers], dim, bins, [float] * 2
             )
