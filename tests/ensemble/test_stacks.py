@@ -127,6 +127,6 @@ def test_progenitors_are_stacked_at_one_snapshot(lake):
         cl.ensemble.stack(followed, bins=EDGES)
     then = followed.sel(snapshot=[61]).compute()
     stacks, rows = cl.ensemble.stack(then, bins=EDGES), then.squeeze("snapshot")
-    assert stacks.redshift == rows.redshift[0] > 0.9
+    assert stacks.redshift == np.median(rows.redshift) > 0.9
     for field, values in plain_stack(rows, rows.velocity.values).items():
         assert_allclose(stacks[field][0, 0], values, 1e-9)
