@@ -19,6 +19,8 @@ from .particles.aperture_scan import scan_bytes as scan_bytes
 from .particles.apertures import POSITION_FIELDS as POSITION_FIELDS
 from .particles.apertures import Apertures as Apertures
 from .particles.apertures import ChosenHalos as ChosenHalos
+from .particles.cutouts import PARTICLE_POSITIONS as PARTICLE_POSITIONS
+from .particles.cutouts import CutoutRequest as CutoutRequest
 from .particles.fields import ParticleField as ParticleField
 from .particles.fields import read_fields as read_fields
 from .particles.membership import PARTICLE_IDS as PARTICLE_IDS

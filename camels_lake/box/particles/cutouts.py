@@ -23,7 +23,7 @@ from camels_lake.runtime.memory import memory
 from camels_lake.schema.fields import Units
 from camels_lake.store.manifest import BLOCK_ROWS
 
-_POSITION_FIELDS = "Coordinates", "CenterOfMass", "ParentCoordinates"
+PARTICLE_POSITIONS = "Coordinates", "CenterOfMass", "ParentCoordinates"
 # The memory that unfinished cutouts may take. Beyond it, they are divided among several passes.
 _MAX_PENDING_BYTES = 1 << 30
 
@@ -42,7 +42,7 @@ class CutoutRequest:
 
     def _is_recentred(self, name: str) -> bool:
         """Return whether a field is a position that is to be measured from the centre."""
-        return self.recenter and name.partition("[")[0] in _POSITION_FIELDS
+        return self.recenter and name.partition("[")[0] in PARTICLE_POSITIONS
 
     def source_field(self, particles: Particles, name: str) -> ParticleField:
         """Return the field to read for `name`: if recentred, the whole vector in code units."""

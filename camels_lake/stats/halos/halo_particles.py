@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from camels_lake.box import ID, NO_ID, Box, scan_bytes
+from camels_lake.box import ID, NO_ID, PARTICLE_POSITIONS, Box, CutoutRequest, scan_bytes
 from camels_lake.kernels.spatial.cutouts import nearest_image
 from camels_lake.results import statistic
 from camels_lake.runtime.memory import memory
@@ -17,7 +17,6 @@ from camels_lake.schema.fields import QUANTITIES, Units, dimensions_of
 from camels_lake.schema.products import ROW, SNAPSHOT
 from camels_lake.stats.halos.samples import HALO_PRODUCTS, HaloSample, HaloStatistic, Length
 
-POSITIONS = "Coordinates", "CenterOfMass", "ParentCoordinates"
 _BYTES_PER_ID, _BYTES_PER_FIELD = 128, 64
 
 
@@ -38,10 +37,11 @@ class HaloParticles(HaloStatistic):
         """Return a table that has all its labels, and no rows."""
         self._region(box, empty=True)
         particles, variables = box.species(self.species), {}
+        anywhere = box.apertures(center=(0, 0, 0), radius=0, units=self.units)
+        request = CutoutRequest(anywhere, self.units, self.recenter)
         for name in self.fields:
-            field = particles.field(name, self.units)
-            is_offset = self.recenter and name.partition("[")[0] in POSITIONS
-            values = np.empty((0, *field.row_shape), float if is_offset else field.dtype)
+            field = request.field(particles, name)
+            values = np.empty((0, *field.row_shape), field.dtype)
             variables[name] = xr.Variable(_dims(name, values), values, field.attrs)
         return xr.Dataset(variables, {ID: (ROW, np.empty(0, np.int64))})
 
@@ -160,7 +160,7 @@ class FollowedParticles:
             size = box.header.box_size * QUANTITIES["length"].scale(self.units, box.header.frame)
             for name in self.fields:
                 vector, _, component = name.removesuffix("]").partition("[")
-                if vector in POSITIONS:
+                if vector in PARTICLE_POSITIONS:
                     offsets = table[name].values - origins[:, int(component) if component else ...]
                     table[name] = table[name].copy(data=nearest_image(offsets, size))
         return xr.Dataset(table).rename(particle=ROW)

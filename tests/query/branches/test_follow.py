@@ -272,6 +272,15 @@ def test_each_progenitors_own_particles(root):
     }
 
 
+@pytest.mark.parametrize("same_particles", [True, False])
+def test_recentred_positions_say_so(root, same_particles):
+    lake = opened(root)
+    start = lake.catalog("halos", []).isel(row=[0])
+    gas = lake.trees("sublink").follow(start, "gas", recenter=True, same_particles=same_particles)
+    assert gas.Coordinates.long_name == "position, from the centre"
+    assert gas.Coordinates.compute().dtype == float
+
+
 @pytest.mark.slow
 def test_a_lake_that_fetches_on_demand_gives_the_same(root, tmp_path):
     lake = cl.open_lake(tmp_path / "lake", source=root / "release", suite="IllustrisTNG")
