@@ -34,15 +34,26 @@ class _StatisticGroup(click.Group):
 
         return _command_of(built_in_statistic(cmd_name.replace("-", "_")))
 
-    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        """List the statistics in the help, each with the first line of its docstring."""
+
+def _list_statistics(ctx: click.Context, _: click.Parameter, is_typed: bool) -> None:
+    """Print each statistic with the first line of its docstring, and exit, if `--list` is typed."""
+    if is_typed:
         from camels_lake.stats.by_name import built_in_statistics
 
-        with formatter.section("Statistics"):
-            formatter.write_dl([(n, _summary(each)) for n, each in built_in_statistics().items()])
+        formatter = ctx.make_formatter()
+        formatter.write_dl([(name, _summary(each)) for name, each in built_in_statistics().items()])
+        click.echo(formatter.getvalue(), nl=False)
+        ctx.exit()
 
 
 @click.group(cls=_StatisticGroup, options_metavar="", subcommand_metavar="STATISTIC LAKE [OPTIONS]")
+@click.option(
+    "--list",
+    is_flag=True,
+    expose_value=False,
+    callback=_list_statistics,
+    help="List the statistics.",
+)
 def compute() -> None:
     """Compute a built-in STATISTIC for each selected box in LAKE.
 

@@ -95,9 +95,9 @@ def test_a_mistake_is_named_and_nothing_is_saved(compute, tmp_path, name, typed,
 
 
 def test_every_option_of_every_statistic_has_help():
-    listed = CliRunner().invoke(main, ["compute", "--help"]).output
+    listed = CliRunner().invoke(main, ["compute", "--list"]).output.splitlines()
     for name, statistic in built_in_statistics().items():
-        assert f"\n  {name} " in listed
+        assert any(line.startswith(f"{name} ") for line in listed)
         command = main.commands["compute"].get_command(None, name)
         helps = {p.name.removeprefix("stat_"): p.help for p in reversed(command.params[1:])}
         for option in list(inspect.signature(statistic).parameters)[1:]:

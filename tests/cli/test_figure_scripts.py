@@ -133,7 +133,10 @@ def test_a_second_lake_is_told_apart(run, demo, tmp_path, name):
     [
         ("catalogs", {"concentrations": 1, "mass_functions": 2, "scaling_relations": 8}),
         ("masses", {"maps": 2, "spectra": 2}),
-        ("early_gas", {"igm_temperature": 3, "maps": 6, "spectra": 2, "star_formation": 1}),
+        (
+            "early_gas",
+            {"flux_power": 2, "igm_temperature": 3, "maps": 6, "spectra": 2, "star_formation": 1},
+        ),
         ("forests", {"mass_growth": 2}),
         ("logs", {"star_formation": 1}),
         ("spectra", {"spectra": 3}),

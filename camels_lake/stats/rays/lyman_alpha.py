@@ -68,7 +68,7 @@ class ForestStatistic(RayStatistic):
 
     def __post_init__(self) -> None:
         """Raise a UsageError if an option of the spectra is invalid."""
-        limits.SPECTRUM_PIXELS.check("pixels", self.pixels)
+        limits.VELOCITY_PIXELS.check("pixels", self.pixels)
         check_star_forming(self.star_forming)
         if self.mean_flux is not None and not (is_positive(self.mean_flux) and self.mean_flux < 1):
             raise UsageError(
