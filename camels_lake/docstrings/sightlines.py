@@ -24,8 +24,8 @@ scale
 
 KERNEL = """\
 kernel
-    How gas fills space. The default is the code's own: "voronoi" for Arepo and Ramses, which gives
-    each point to the nearest cell, and otherwise its SPH kernel. The kernels are "cubic",
-    "quartic", "quintic", "wendland_c2", "wendland_c4" and "wendland_c6". "top_hat" spreads each
-    cell over a sphere whose radius is the cube root of its volume, as fake_spectra does.
+    How gas fills space. The default is the code's own: "voronoi" for Arepo, which gives each point
+    to the nearest cell, "amr" for the cubes of Ramses, and otherwise its SPH kernel. Those are
+    "cubic", "quartic", "quintic", "wendland_c2", "wendland_c4" and "wendland_c6". "top_hat" spreads
+    each cell over a sphere whose radius is the cube root of its volume, as fake_spectra does.
 """

@@ -13,6 +13,7 @@ class Segments(NamedTuple):
 
     Voronoi segments tile a ray in order from 0 to the side of the box, so the cell across the face
     comes twice. The chords of SPH kernels overlap, have no order, and may stick out of the box.
+    Those of an adaptive mesh's cubes tile a ray, in no order.
     """
 
     rays: np.ndarray  # the numbers of these rays among all

@@ -36,7 +36,7 @@ SPH_KERNELS = {
     "wendland_c2": SphKernel(_wendland(4, 4, 1), 1.936492),
     "wendland_c4": SphKernel(_wendland(6, 35 / 3, 6, 1), 2.207940),
     "wendland_c6": SphKernel(_wendland(8, 32, 25, 8, 1), 2.449490),
-    TOP_HAT: SphKernel(np.ones_like, 1.0),
+    TOP_HAT: SphKernel(np.ones_like, 1.118034),
 }
 
 EVEN_SHARES = np.array([[0.0, 1.0], [0.0, 1.0]])  # of a Voronoi cell, whose density is uniform

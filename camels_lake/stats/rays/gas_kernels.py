@@ -1,12 +1,14 @@
-"""How each simulation code spreads its gas through space: in Voronoi cells, or with a kernel."""
+"""How each simulation code spreads its gas through space: in cells, or with a kernel."""
 
 import numpy as np
 
 from camels_lake.box import Box, ParticleField
 from camels_lake.errors import UsageError, check_choice
 from camels_lake.kernels.sightlines.sph_kernels import SPH_KERNELS, TOP_HAT
+from camels_lake.schema.codes import CODES
+from camels_lake.stats.rays.cubes import CUBE_RADIUS
 
-VORONOI = "voronoi"
+VORONOI, CUBE = CELL_SHAPES = "voronoi", "amr"  # in which the gas is uniform
 
 _RADIUS = "SmoothingLength"  # of the kernel's support, in Gadget, MP-Gadget and Gizmo
 _SWIFT_LENGTH = "SmoothingLengths"  # which is smaller than that
@@ -24,26 +26,30 @@ def _stated_kernel(box: Box) -> str | None:
 def open_kernel(box: Box, kernel: str | None) -> tuple[str, ParticleField | None]:
     """Return the name of the gas's kernel, and a field of its radii in sides of the box.
 
-    `kernel` is a user's choice, or None for the code's own. Voronoi cells have no radii. Raises a
-    UsageError for an SPH kernel if the snapshot has no smoothing lengths.
+    `kernel` is a user's choice, or None for the code's own. Voronoi cells have no radii, and a
+    cube's contains its face. Raises a UsageError for an SPH kernel if the snapshot has no smoothing
+    lengths.
     """
     if kernel is not None:
-        check_choice("kernel", kernel, [VORONOI, *SPH_KERNELS])
+        check_choice("kernel", kernel, [*CELL_SHAPES, *SPH_KERNELS])
     if kernel == VORONOI:
         return VORONOI, None
     gas = box.species("gas")
-    if kernel == TOP_HAT:
-        volume, size = gas.field("Volume", "comoving"), box.size
+    if kernel is None and any(map(gas.source_has, sorted(CODES["Ramses"].marker_fields))):
+        kernel = CUBE
+    if kernel in (CUBE, TOP_HAT):
+        volume = gas.field("Volume", "comoving")
+        factor = (CUBE_RADIUS if kernel == CUBE else 1) / box.size
         return kernel, ParticleField.computed(
-            lambda v: np.cbrt(v, dtype=float) / size, [volume], {}
+            lambda v: np.cbrt(v, dtype=float) * factor, [volume], {}
         )
     stored = next(filter(gas.source_has, (_RADIUS, _SWIFT_LENGTH)), None)
-    if kernel is None and (stored is None or gas.source_has("AMR_level")):
+    if kernel is None and stored is None:
         return VORONOI, None
     if stored is None:
         raise UsageError(
             f"The gas of {box.label} has no {_RADIUS}, which kernel={kernel!r} needs. Leave out "
-            "kernel= to use its Voronoi cells."
+            "kernel= to use its cells."
         )
     own = _stated_kernel(box) or _SUITE_KERNELS.get(box.suite, "cubic")
     scale = (SPH_KERNELS[own].support if stored == _SWIFT_LENGTH else 1) / box.header.box_size

@@ -1,7 +1,6 @@
 """The Lyman-alpha optical depth of a box's neutral hydrogen, on given rays."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -9,21 +8,19 @@ import numpy as np
 from camels_lake.box import Box, ParticleField
 from camels_lake.box.physics import (
     BOLTZMANN,
-    HYDROGEN,
     MEGAPARSEC,
     PROTON,
     SOLAR_MASS,
-    atomic_hydrogen_mass,
     hubble_rate,
 )
-from camels_lake.errors import MissingDataError, NotIngestedError
 from camels_lake.kernels.sightlines.absorption import Absorbers, optical_depths, working_bytes
 from camels_lake.kernels.sightlines.chord_shapes import chord_shapes
 from camels_lake.kernels.sightlines.segments import Segments
 from camels_lake.kernels.sightlines.sph_kernels import TOP_HAT
 from camels_lake.runtime.threads import cores, thread_for_each
+from camels_lake.stats.rays.atomic_hydrogen import open_atomic_density, open_neutral_density
 from camels_lake.stats.rays.choice import Rays
-from camels_lake.stats.rays.gas_kernels import VORONOI
+from camels_lake.stats.rays.gas_kernels import CELL_SHAPES
 from camels_lake.stats.rays.tracing import RayTracer
 from camels_lake.stats.species import StarForming
 
@@ -38,6 +35,7 @@ _LINE_STRENGTH = _CLASSICAL_CROSS_SECTION * _OSCILLATOR_STRENGTH * _WAVELENGTH  
 _ATOMS_PER_COLUMN = SOLAR_MASS / MEGAPARSEC**2 / PROTON  # in Msun/Mpc^2
 _DOPPLER_SQUARED_PER_KELVIN = 2 * BOLTZMANN / _HYDROGEN_ATOM / 1e10  # (km/s)^2/K
 
+_PURPOSE = ("Lyman-alpha absorption",)  # which an error names if a field is missing
 _CLOUD_KELVIN = 1e4  # of the neutral gas in a star-forming cell, as in HIMass
 _LEAST_KELVIN = 1.0  # A line's cost grows as it narrows, and some codes write temperatures of 0.
 _PIXELS_AT_ONCE = 1 << 18  # for each thread
@@ -56,34 +54,12 @@ def row_blocks(rays: int, pixels: int) -> list[slice]:
     return [slice(first, min(first + step, rays)) for first in range(0, rays, step)]
 
 
-def _open_atomic_density(box: Box, field: Callable[[str], ParticleField]) -> ParticleField:
-    """Open `HIMass` per volume. In a simulation without metals, no dust forms molecules."""
-    try:
-        mass = field("HIMass")
-    except NotIngestedError:
-        raise
-    except MissingDataError:
-        names = "Masses", "Density", "NeutralHydrogenAbundance", "StarFormationRate"
-        mass = ParticleField.computed(
-            lambda m, density, neutral, rate: atomic_hydrogen_mass(
-                m, density, neutral, rate, np.zeros_like(m), box.a, box.h
-            ),
-            list(map(field, names)),
-            {},
-        )
-    return ParticleField.computed(np.divide, [mass, field("Volume")], {})
-
-
 def _open_hydrogen(box: Box, star_forming: StarForming) -> list[ParticleField]:
     """Open the comoving mass density of HI, and the temperature that broadens its line."""
     gas = box.species("gas")
-    field = partial(gas.field, units="comoving", needed_for=("Lyman-alpha absorption",))
+    field = partial(gas.field, units="comoving", needed_for=_PURPOSE)
     kelvin = field("Temperature")
-    density = ParticleField.computed(
-        lambda total, neutral: HYDROGEN * total * neutral,
-        [field("Density"), field("NeutralHydrogenAbundance")],
-        {},
-    )
+    density = open_neutral_density(box, _PURPOSE)
     if star_forming == "stored" or not gas.marks_star_formation:
         return [density, kelvin]
     rate = field("StarFormationRate")
@@ -97,7 +73,7 @@ def _open_hydrogen(box: Box, star_forming: StarForming) -> list[ParticleField]:
     if star_forming == "excluded":
         density = replaced(density, 0.0)
     else:
-        density = _open_atomic_density(box, field)
+        density = open_atomic_density(box, _PURPOSE)
     return [density, replaced(kelvin, _CLOUD_KELVIN)]
 
 
@@ -156,7 +132,7 @@ class HydrogenAbsorption:
         """Read the gas, and return the optical depth as float32 over (ray, pixel)."""
         depths = np.zeros((len(self._rays), self._pixels), np.float32)
         for segments, values in self._tracer.trace(self._rays.positions, self._rays.axis):
-            shapes = None if self.kernel == VORONOI else chord_shapes(segments.shares)
+            shapes = None if self.kernel in CELL_SHAPES else chord_shapes(segments.shares)
             # Few pixels do not make a ray cheap, so its absorbers limit a block as well.
             per_ray = max(self._pixels, 4 * len(segments.path) // max(1, len(segments.rays)))
             fill = partial(self._fill, depths, segments, values, shapes)

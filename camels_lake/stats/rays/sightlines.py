@@ -9,7 +9,7 @@ import xarray as xr
 from msgspec.structs import replace
 
 from camels_lake import limits
-from camels_lake.box import Box, ParticleField, Particles, split_product
+from camels_lake.box import Box, ParticleField, split_product
 from camels_lake.box.physics import MEGAPARSEC, PROTON, SOLAR_MASS
 from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_flags, check_unused, unknown_name
@@ -26,6 +26,7 @@ from camels_lake.stats.imaging.channels import (
     field_attrs,
     particle_map_field,
 )
+from camels_lake.stats.rays.atomic_hydrogen import open_atomic_density
 from camels_lake.stats.rays.choice import LENGTH_UNIT, Rays, RayStatistic, length_label
 from camels_lake.stats.rays.tracing import RayTracer
 
@@ -48,8 +49,8 @@ class Sightlines(RayStatistic):
     """Integrate the gas along rays: dispersion measures, columns, Compton y and weighted means.
 
     Rays run along an axis, through the whole periodic box. Each point of a ray belongs exactly to
-    the nearest gas cell, and SPH suites use their kernel instead. As in maps, star-forming gas has
-    no free electrons. Reads the gas near the rays, a block at a time.
+    the nearest gas cell. Ramses uses its cubes instead, and SPH suites their kernel. As in maps,
+    star-forming gas has no free electrons. Reads the gas near the rays, a block at a time.
 
     Parameters
     ----------
@@ -149,9 +150,8 @@ class _SightlinePlan:
         self.fields = {
             name: _definition(box, name, options.weight, self.rays.axis) for name in names
         }
-        gas = box.species("gas")
         self.products = {
-            product: _per_volume(gas, product, name)
+            product: _per_volume(box, product, name)
             for name, field in self.fields.items()
             for product in filter(None, [field.sum, field.per])
         }
@@ -235,10 +235,12 @@ def _definition(box: Box, name: str, weight: str | None, axis: int) -> MapField:
     return replace(field, sum=f"{field.sum}[{axis}]") if depends_on_sight(field) else field
 
 
-def _per_volume(gas: Particles, product: str, needed_for: str) -> ParticleField:
+def _per_volume(box: Box, product: str, needed_for: str) -> ParticleField:
     """Open a product of fields divided by the volume, as float64, reading as little as possible."""
-    factors = split_product(product)
+    gas, factors = box.species("gas"), split_product(product)
     needer = () if needed_for in factors else (needed_for,)
+    if factors == ["HIMass"]:
+        return open_atomic_density(box, needer)
     if "Volume" in factors and len(factors) > 1:
         factors.remove("Volume")
     elif "Masses" in factors:

@@ -16,8 +16,9 @@ from camels_lake.kernels.sightlines.segments import (
 from camels_lake.kernels.sightlines.sph_kernels import EVEN_SHARES, kernel_tables
 from camels_lake.kernels.spatial.cells import rank_in_place, scatter_rows
 from camels_lake.runtime.memory import retain_freed_blocks
-from camels_lake.runtime.threads import cores, thread_for_each
-from camels_lake.stats.rays.gas_kernels import open_kernel
+from camels_lake.runtime.threads import cores, thread_for_each, thread_map
+from camels_lake.stats.rays.cubes import CUBE_RADIUS, are_crossed, exact_cubes
+from camels_lake.stats.rays.gas_kernels import CUBE, open_kernel
 from camels_lake.stats.rays.search import Crossings, RaySearch
 
 SEGMENTS_PER_BATCH = 4_000_000
@@ -25,6 +26,7 @@ _RAYS_PER_BATCH = 1 << 15  # each has a reach for every step, and a count for ev
 _SEGMENT_BYTES = 160  # with its candidates, but without fields
 _BLOCK_ROW_BYTES = 160  # of a thread's block of particles, and of its candidates
 _FEWEST_STEPS = 128  # of the spatial index, along x
+_CUBES_AT_ONCE = 1 << 16  # for each thread
 _KERNELS_PER_CELL = 25  # how many more SPH kernels than Voronoi cells a ray meets, at most
 
 
@@ -32,13 +34,13 @@ class RayTracer:
     """Finds the segments of rays through one box's gas, and reads fields for them.
 
     Making it opens everything that it will read, and reads no particles. `kernel` is then the name
-    of the gas's kernel, or "voronoi".
+    of the gas's kernel, or of its cells' shape.
     """
 
     def __init__(self, box: Box, fields: Sequence[ParticleField], kernel: str | None) -> None:
         """Take `fields` of the gas, and the user's option `kernel`."""
         self._box, self._fields, self._gas = box, list(fields), box.species("gas")
-        self._gas.field("Coordinates", "code")
+        self._centers = self._gas.field("Coordinates", "code")
         self.kernel, self._radii = open_kernel(box, kernel)
         self._geometry = [self._radii, self._gas.field("Volume", "comoving")] if self._radii else []
 
@@ -70,7 +72,11 @@ class RayTracer:
         batches = min(math.ceil(len(fractions) / rays_per_batch), len(fractions))
         build = self._kernel_segments if self._radii else self._cell_segments
         for rays in np.array_split(search.storage_order(fractions), batches):
-            yield build(rays, search.crossings(fractions[rays]))
+            groups = search.crossings(fractions[rays])
+            if self.kernel == CUBE:
+                yield self._cube_segments(rays, groups, fractions[rays], axis)
+            else:
+                yield build(rays, groups)
 
     def _cell_segments(
         self, rays: np.ndarray, groups: list[Crossings]
@@ -87,12 +93,45 @@ class RayTracer:
         groups.clear()
         return segments, self._read_at(self._fields, rows)
 
+    def _cube_segments(
+        self, rays: np.ndarray, groups: list[Crossings], positions: np.ndarray, axis: int
+    ) -> tuple[Segments, list[np.ndarray]]:
+        """Return the segments through cubes of rays at `positions`, and the fields' values."""
+        starts, _ = _segment_starts(groups, extra=0)
+        rows = _rows_of(groups)
+        groups.clear()
+        radii, centers = self._read_at([self._geometry[0], self._centers], rows)
+        owners = np.arange(len(rays), dtype=np.int32).repeat(np.diff(starts))
+        entry, length = np.empty((2, len(rows)))
+        stored_size, size = float(self._gas.header.box_size), float(self._box.size)
+
+        def cross(first: int) -> np.ndarray:
+            """Fill `entry` and `length` for some cubes, and return which of them are crossed."""
+            part = slice(first, first + _CUBES_AT_ONCE)
+            uvw = np.roll(centers[part], -1 - axis, axis=1).astype(float) / stored_size
+            corners, sides = exact_cubes(uvw, radii[part] / CUBE_RADIUS)
+            entry[part], length[part] = corners[:, 2] * size, sides * size
+            return first + np.flatnonzero(
+                are_crossed(corners[:, :2], sides, positions[owners[part]])
+            )
+
+        kept = np.concatenate(list(thread_map(cross, range(0, len(rows) or 1, _CUBES_AT_ONCE))))
+        starts, rows, entry, length = (
+            kept.searchsorted(starts),
+            rows[kept],
+            entry[kept],
+            length[kept],
+        )
+        center, impact = entry + length / 2, np.zeros(len(rows))
+        segments = Segments(rays, starts, rows, center, entry, length, length, impact, EVEN_SHARES)
+        return segments, self._read_at(self._fields, rows)
+
     def _kernel_segments(
         self, rays: np.ndarray, groups: list[Crossings]
     ) -> tuple[Segments, list[np.ndarray]]:
         """Return the segments of rays through SPH kernels, and the fields' values."""
         starts, firsts = _segment_starts(groups, extra=0)
-        rows = np.concatenate([g.found[:, ROW] for g in groups], dtype=np.uint32, casting="unsafe")
+        rows = _rows_of(groups)
         radii, volumes, *values = self._read_at([*self._geometry, *self._fields], rows)
         columns, shares = kernel_tables(self.kernel)
         segments = Segments(rays, starts, rows, *np.empty((5, len(rows))), shares)  # type: ignore[call-arg]
@@ -132,6 +171,11 @@ class RayTracer:
 
         thread_for_each(read, np.flatnonzero(np.diff(offsets)), scratch=ReusedBuffers)
         return values
+
+
+def _rows_of(groups: list[Crossings]) -> np.ndarray:
+    """Return the stored row of each crossing."""
+    return np.concatenate([g.found[:, ROW] for g in groups], dtype=np.uint32, casting="unsafe")
 
 
 def _segment_starts(groups: list[Crossings], extra: int) -> tuple[np.ndarray, list[int]]:

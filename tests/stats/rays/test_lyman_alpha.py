@@ -103,6 +103,8 @@ def test_star_forming_gas_is_cold_and_shielded(tmp_path, metals):
         assert share < 0.9
     else:
         assert 0.99 < share < 1
+    column = cl.stats.sightlines(box, "N_HI", positions=CENTRAL).N_HI.item()
+    assert float(tau["neutral"].mean()) * extent_of() == pytest.approx(STRENGTH * column, rel=1e-4)
     width = extent_of() / SIDE
     offsets = offsets_from(tau["neutral"], width / 2)
     near = abs(offsets) < width

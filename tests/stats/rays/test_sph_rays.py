@@ -63,6 +63,7 @@ def test_rays_and_their_steps_are_the_direct_sum(tmp_path, suite, axis, name, ke
 def test_the_mean_is_the_electrons_of_the_box(tmp_path, kernel):
     data = sph_gas(20)
     gas, grid = data["PartType0"], np.indices((96, 96)).reshape(2, -1).T * SIZE / 96
+    gas["Masses"] = gas["Density"] * gas["SmoothingLength"] ** 3  # which sets a top hat's radius
     found = cl.stats.sightlines(
         single_box_lake(tmp_path, data).box(), positions=grid, kernel=kernel
     )
@@ -93,7 +94,7 @@ def test_swift_states_its_kernel_and_a_smaller_smoothing_length(shared_data, tmp
 
 @pytest.mark.parametrize(
     ("fields", "option", "kernel"),
-    [({}, "voronoi", "voronoi"), ({"AMR_level": 9}, None, "voronoi"), ({}, "quartic", "quartic")],
+    [({}, "voronoi", "voronoi"), ({"AMR_level": 9}, None, "amr"), ({}, "quartic", "quartic")],
 )
 def test_ramses_has_cells_and_a_user_may_choose(tmp_path, fields, option, kernel):
     data = gas_at(np.ones((1, 3)), SmoothingLength=1e3, **fields)
