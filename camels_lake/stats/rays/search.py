@@ -57,9 +57,12 @@ class RaySearch:
         counts = np.diff(self._cell_starts).reshape(self._shape)
         if radii is None:
             self._cell_radii, reach = _NO_RADII, _first_reach(counts)
-            self.segments_per_ray = 1.5 * np.cbrt(gas.stored_rows) + 1
+            self._segments = np.full((1, 1), 1.5 * np.cbrt(gas.stored_rows) + 1)
         else:
-            self._cell_radii, self.segments_per_ray = self._measure_kernels(radii)
+            self._cell_radii, areas = self._measure_kernels(radii)
+            columns = areas.reshape(self._shape).transpose(self._axes).sum(axis=2)
+            # Kernels reach into a sparse column of the index from its neighbours.
+            self._segments = np.maximum(columns * columns.size, columns.sum() / 2)
             reach = self._cell_radii.reshape(self._shape).max(self._axes[:2], keepdims=True)
         self._reach = reach.transpose(self._axes)
         strides = self._shape[1] * self._shape[2], self._shape[2], 1
@@ -77,11 +80,11 @@ class RaySearch:
         """Return the number of the index's cell that each stored row lies in."""
         return self._cell_starts.searchsorted(rows, "right") - 1
 
-    def _measure_kernels(self, radii: ParticleField) -> tuple[np.ndarray, float]:
-        """Return each cell's largest radius, and how many kernels a ray meets on average."""
+    def _measure_kernels(self, radii: ParticleField) -> tuple[np.ndarray, np.ndarray]:
+        """Return each cell's largest radius, and the summed cross-section of its kernels."""
 
-        def measure(span: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, float]:
-            """Return a block's cells, its largest radius in each, and its kernels' total area."""
+        def measure(span: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+            """Return a block's cells, and its largest radius and summed cross-section in each."""
             first, last = self._cells_of([span[0], span[1] - 1])
             cells = first + np.flatnonzero(np.diff(self._cell_starts[first : last + 2]))
             values, starts = radii.read(*span), np.maximum(self._cell_starts[cells] - span[0], 0)
@@ -91,14 +94,19 @@ class RaySearch:
                     f"{values.max():g} sides of the box, but must be positive and below "
                     f'{_LARGEST_RADIUS}. Check its smoothing lengths, or pass kernel="voronoi".'
                 )
-            return cells, np.maximum.reduceat(values, starts), math.pi * np.square(values).sum()
+            areas = math.pi * np.add.reduceat(np.square(values), starts)
+            return cells, np.maximum.reduceat(values, starts), areas
 
-        largest, area = np.zeros(math.prod(self._shape)), 0.0
-        for cells, maxima, block_area in thread_map(
-            measure, block_ranges(0, self._gas.stored_rows)
-        ):
-            largest[cells], area = np.maximum(largest[cells], maxima), area + block_area
-        return largest, area
+        largest, areas = np.zeros((2, math.prod(self._shape)))
+        for cells, maxima, sums in thread_map(measure, block_ranges(0, self._gas.stored_rows)):
+            largest[cells] = np.maximum(largest[cells], maxima)
+            areas[cells] += sums
+        return largest, areas
+
+    def expected_segments(self, rays: np.ndarray) -> np.ndarray:
+        """Return about how many segments each ray has. Through a halo, it meets more kernels."""
+        u, v = (rays * self._segments.shape).astype(int).T
+        return self._segments[u, v]
 
     def storage_order(self, rays: np.ndarray) -> np.ndarray:
         """Return the order of rays in which consecutive ones need nearly the same stored rows."""

@@ -68,10 +68,9 @@ class RayTracer:
         retain_freed_blocks()
         search = RaySearch(self._gas, self._radii, axis)
         fractions = np.asarray(positions, float) / self._box.size % 1 % 1  # -1e-20 % 1 is 1
-        rays_per_batch = min(SEGMENTS_PER_BATCH / max(search.segments_per_ray, 1), _RAYS_PER_BATCH)
-        batches = min(math.ceil(len(fractions) / rays_per_batch), len(fractions))
+        order = search.storage_order(fractions)
         build = self._kernel_segments if self._radii else self._cell_segments
-        for rays in np.array_split(search.storage_order(fractions), batches):
+        for rays in _batches(order, search.expected_segments(fractions[order])):
             groups = search.crossings(fractions[rays])
             if self.kernel == CUBE:
                 yield self._cube_segments(rays, groups, fractions[rays], axis)
@@ -171,6 +170,14 @@ class RayTracer:
 
         thread_for_each(read, np.flatnonzero(np.diff(offsets)), scratch=ReusedBuffers)
         return values
+
+
+def _batches(rays: np.ndarray, segments: np.ndarray) -> list[np.ndarray]:
+    """Split rays into the fewest equal batches that fit, given each one's number of segments."""
+    shares = np.maximum(segments / SEGMENTS_PER_BATCH, 1 / _RAYS_PER_BATCH)
+    before, total = shares.cumsum() - shares, shares.sum()
+    numbers = (before * (math.ceil(total) / total)).astype(int)
+    return np.split(rays, np.flatnonzero(np.diff(numbers)) + 1)
 
 
 def _rows_of(groups: list[Crossings]) -> np.ndarray:

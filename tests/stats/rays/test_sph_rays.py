@@ -115,3 +115,14 @@ def test_impossible_smoothing_lengths_are_refused(tmp_path, radius):
     box = single_box_lake(tmp_path, gas_at(np.ones((1, 3)), SmoothingLength=radius)).box()
     with pytest.raises(cl.LakeError, match="smoothing lengths"):
         cl.stats.sightlines(box)
+
+
+def test_rays_through_a_halo_come_in_smaller_batches(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    positions = np.concatenate([rng.uniform(0, SIZE, (4000, 3)), rng.normal(5, 0.01, (1000, 3))])
+    box = single_box_lake(tmp_path, gas_at(positions, SmoothingLength=1000)).box()
+    monkeypatch.setattr(tracing, "SEGMENTS_PER_BATCH", 5000)
+    rays = tracing.RayTracer(box, [], None).trace(rng.normal(5, 0.01, (100, 2)), 2)
+    sizes = [len(segments.rows) for segments, _ in rays]
+    assert sum(sizes) > 100_000
+    assert max(sizes) < 15_000
