@@ -63,6 +63,7 @@ def test_rays_and_their_steps_are_the_direct_sum(tmp_path, suite, axis, name, ke
 def test_the_mean_is_the_electrons_of_the_box(tmp_path, kernel):
     data = sph_gas(20)
     gas, grid = data["PartType0"], np.indices((96, 96)).reshape(2, -1).T * SIZE / 96
+    gas["Masses"] = gas["Density"] * gas["SmoothingLength"] ** 3  # which sets a top hat's radius
     found = cl.stats.sightlines(
         single_box_lake(tmp_path, data).box(), positions=grid, kernel=kernel
     )
@@ -93,7 +94,7 @@ def test_swift_states_its_kernel_and_a_smaller_smoothing_length(shared_data, tmp
 
 @pytest.mark.parametrize(
     ("fields", "option", "kernel"),
-    [({}, "voronoi", "voronoi"), ({"AMR_level": 9}, None, "voronoi"), ({}, "quartic", "quartic")],
+    [({}, "voronoi", "voronoi"), ({"AMR_level": 9}, None, "amr"), ({}, "quartic", "quartic")],
 )
 def test_ramses_has_cells_and_a_user_may_choose(tmp_path, fields, option, kernel):
     data = gas_at(np.ones((1, 3)), SmoothingLength=1e3, **fields)
@@ -114,3 +115,14 @@ def test_impossible_smoothing_lengths_are_refused(tmp_path, radius):
     box = single_box_lake(tmp_path, gas_at(np.ones((1, 3)), SmoothingLength=radius)).box()
     with pytest.raises(cl.LakeError, match="smoothing lengths"):
         cl.stats.sightlines(box)
+
+
+def test_rays_through_a_halo_come_in_smaller_batches(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    positions = np.concatenate([rng.uniform(0, SIZE, (4000, 3)), rng.normal(5, 0.01, (1000, 3))])
+    box = single_box_lake(tmp_path, gas_at(positions, SmoothingLength=1000)).box()
+    monkeypatch.setattr(tracing, "SEGMENTS_PER_BATCH", 5000)
+    rays = tracing.RayTracer(box, [], None).trace(rng.normal(5, 0.01, (100, 2)), 2)
+    sizes = [len(segments.rows) for segments, _ in rays]
+    assert sum(sizes) > 100_000
+    assert max(sizes) < 15_000
