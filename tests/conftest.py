@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -31,6 +32,14 @@ def pytest_configure(config):
 def own_derived_fields(monkeypatch):
     """A field that one test registers is gone in the next."""
     monkeypatch.setattr("camels_lake.box.derived_fields._registered", {})
+
+
+@pytest.fixture(autouse=True)
+def own_figures():
+    """A figure that one test leaves open is gone in the next."""
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")
 
 
 @pytest.fixture(scope="session")

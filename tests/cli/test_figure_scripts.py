@@ -266,7 +266,6 @@ def test_the_notebook_runs_and_stores_no_output(demo_folder, tmp_path, monkeypat
         assert (cell["outputs"], cell["execution_count"]) == ([], None)
         exec("".join(cell["source"]), names)
     drawn = [not is_blank(plt.figure(number).axes[0]) for number in plt.get_fignums()]
-    plt.close("all")
     assert drawn == 6 * [True]
 
 
