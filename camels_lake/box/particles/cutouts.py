@@ -30,7 +30,24 @@ _MAX_PENDING_BYTES = 1 << 30
 
 @dataclass(frozen=True)
 class CutoutRequest:
-    """The apertures, units and recentring that were asked for. It is small and can be pickled."""
+    """The apertures, units and recentring that were asked for. It is small and can be pickled.
+
+    Parameters
+    ----------
+    apertures
+        The regions of the cutouts, from `Box.apertures`.
+    units
+        The unit system of their fields.
+    recenter
+        Whether positions are measured from the centre of their aperture.
+
+    Examples
+    --------
+    >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+    >>> sphere = box.apertures(center=(1, 2, 3), radius=1)
+    >>> len(cl.box.CutoutRequest(sphere, "comoving", recenter=True).apertures)
+    1
+    """
 
     apertures: Apertures
     units: Units
@@ -45,13 +62,39 @@ class CutoutRequest:
         return self.recenter and name.partition("[")[0] in PARTICLE_POSITIONS
 
     def source_field(self, particles: Particles, name: str) -> ParticleField:
-        """Return the field to read for `name`: if recentred, the whole vector in code units."""
+        """Return the field to read for `name`: if recentred, the whole vector in code units.
+
+        :meta private:
+        """
         if self._is_recentred(name):
             return particles.field(name.partition("[")[0], "code")
         return particles.field(name, self.units)
 
     def field(self, particles: Particles, name: str, number: int = 0) -> ParticleField:
-        """Return the field `name`, recentred on aperture `number` if that was asked for."""
+        """Open a field, recentred on one aperture if that was asked for. Reads no particles.
+
+        Parameters
+        ----------
+        particles
+            A species of a box, from `Box.species`.
+        name
+            The name of the field.
+        number
+            The index of the aperture.
+
+        Returns
+        -------
+        ParticleField
+            The field in the request's units. A recentred position is the periodic offset.
+
+        Examples
+        --------
+        >>> box = cl.open_lake("demo/lake").sel(run="CV_0", z=0).box()
+        >>> sphere = box.apertures(center=(1, 2, 3), radius=1)
+        >>> request = cl.box.CutoutRequest(sphere, "comoving", recenter=True)
+        >>> request.field(box.species("gas"), "Coordinates").attrs["units"]
+        'cMpc/h'
+        """
         field = particles.field(name, self.units)
         if not self._is_recentred(name):
             return field
