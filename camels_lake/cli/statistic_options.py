@@ -77,7 +77,7 @@ class _Forms:
     def __init__(self, types: list[Any]) -> None:
         items = {get_args(t)[0] for t in types if get_origin(t) in (Sequence, tuple)}
         self.none, self.number = NoneType in types, int in types or float in types
-        self.numbers = int in items or float in items or complex in types  # as ArrayLike has
+        self.numbers = int in items or float in items
         self.words = [word for t in types if get_origin(t) is Literal for word in get_args(t)]
         self.text, self.names = str in types or bool(self.words), str in items
 

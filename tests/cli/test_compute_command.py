@@ -65,7 +65,7 @@ def test_a_table_is_saved_as_one(compute, lake):
         ("compton_y", "--radius 2*Group_R_Crit200", {"radius": "2*Group_R_Crit200"}),
         ("mass_growth", "--stat-z 1", {"z": [1]}),
         ("star_formation_rate_density", "--stat-source gas", {"source": "gas"}),
-        ("stamps", "--fields T --rotation -1,0,1", {"fields": "T", "rotation": [-1, 0, 1]}),
+        ("sightlines", "--positions -1,2.5", {"positions": [-1, 2.5]}),
     ],
 )
 def test_options_arrive_with_their_types(compute, monkeypatch, name, typed, options):

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike
 
 from camels_lake import limits
 from camels_lake.box import Box
@@ -41,7 +40,7 @@ class PhotometryStatistic(HaloStatistic):
     beam: float = 1.6
     observed_z: float | None = None
     depth: Length | None = None
-    rotation: str | ArrayLike = "z"
+    rotation: str | Sequence[Sequence[float]] | np.ndarray = "z"
     seed: int = 0
 
     def result(self, plan: "PhotometryPlan") -> xr.Dataset:

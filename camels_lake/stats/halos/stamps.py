@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike
 
 from camels_lake import limits
 from camels_lake.box import Box, scan_bytes
@@ -105,7 +104,7 @@ class Stamps(HaloStatistic):
     width: Length = f"4 * {R200C}"
     depth: Length | None = None
     pixels: int = 64
-    rotation: str | ArrayLike = "z"
+    rotation: str | Sequence[Sequence[float]] | np.ndarray = "z"
     spin_species: str = SPIN_SPECIES
     spin_radius: Length = SPIN_RADIUS
     seed: int = 0

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from numpy.typing import ArrayLike
 
 from camels_lake import limits
 from camels_lake.box import Box
@@ -38,7 +37,7 @@ _GOLDEN_RATIO = (1 + math.sqrt(5)) / 2  # whose multiples spread evenly around a
 class RayStatistic(HaloStatistic):
     """The base of the statistics along rays: the options that choose the rays and the kernel."""
 
-    positions: ArrayLike | None = None
+    positions: Sequence[Sequence[float]] | Sequence[float] | np.ndarray | None = None
     count: int | None = None
     axis: str = "z"
     seed: int = 0

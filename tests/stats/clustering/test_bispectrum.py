@@ -198,7 +198,7 @@ def test_without_shot_noise_only_triples_of_different_particles_count(tmp_path, 
 def test_without_shot_noise_a_bispectrum_needs_three_points(tmp_path, count):
     box = single_box_lake(tmp_path, plain.sample_box(gas=count, dm=count, stars=0, bh=0)).box()
     result = bispectrum(box, ["gas", "dm"], mesh=12, remove_shot_noise=True)
-    assert (result.to_array().isnull() == (count < 3)).all()
+    assert (result.to_dataarray().isnull() == (count < 3)).all()
 
 
 def lattice_with_density(root, contrast):

@@ -174,7 +174,7 @@ def test_samples_without_pairs_give_nan_and_no_counts(lake, box):
     few = lake.sel(run=["CV_2", "CV_3"])
     assert few.apply(cl.stats.correlation_function, multipoles=True).isnull().all()
     assert few.apply(cl.stats.projected_correlation_function).isnull().all()
-    assert (few.apply(cl.stats.pair_counts).to_array() == 0).all()
+    assert (few.apply(cl.stats.pair_counts).to_dataarray() == 0).all()
     assert cl.stats.correlation_function(box, cross="halos", cross_where="id < 0").isnull().all()
 
 
