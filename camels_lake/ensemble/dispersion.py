@@ -7,11 +7,12 @@ import numpy as np
 import xarray as xr
 
 from camels_lake import limits
+from camels_lake.box.physics import LIGHT
 from camels_lake.errors import MissingDataError, UsageError, is_number, refusing_unknown_options
 from camels_lake.results.provenance_attributes import records_provenance
 from camels_lake.stats.bins import checked_increasing
 
-_HUBBLE_DISTANCE = 2997.92458  # Mpc/h
+_HUBBLE_DISTANCE = LIGHT / 100  # Mpc/h
 _NEARLY_TODAY = 0.11  # the highest redshift of an output that may stand in for z = 0
 _REDSHIFT_SLACK = 0.02  # in 1 + z: an output at z = 1.99 is meant for z = 2
 _DEFAULT_REDSHIFTS, _NODES = 50, 2049

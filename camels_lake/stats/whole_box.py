@@ -7,6 +7,8 @@ AROUND_THE_TARGET = (
     'Measure its target halo instead: pass where="is_target" to profiles, stamps, compton_y, '
     'aperture_sum or catalog, or halo="target" to particles.'
 )
+# A header's size may fall short of the nominal one, and a length may be in float32.
+_HALF_BOX_ROUNDING = 1e-6
 
 
 def zoom_error(label: str, subject: str, advice: str = AROUND_THE_TARGET) -> UsageError:
@@ -30,3 +32,8 @@ def check_size_known(box: Box) -> None:
             f"No file of {box.label} states the size of its box. Ingest its snapshot, or a catalog "
             "whose header has the size."
         )
+
+
+def exceeds_half_box(box: Box, length: float) -> bool:
+    """Return whether a length in comoving Mpc/h is over half a box's side, beyond rounding."""
+    return bool(length > box.size / 2 * (1 + _HALF_BOX_ROUNDING))

@@ -23,7 +23,7 @@ from camels_lake.results import statistic
 from camels_lake.schema.halos import CATALOG_KINDS, HALO_KINDS
 from camels_lake.stats.bins import checked_increasing, one_or_several
 from camels_lake.stats.clustering.weighted_halos import WeightedHalos
-from camels_lake.stats.whole_box import check_size_known, check_whole_box
+from camels_lake.stats.whole_box import check_size_known, check_whole_box, exceeds_half_box
 
 _DEFAULT_RADII = np.geomspace(0.1, 10, 41)  # in Mpc/h, and the same for every volume
 _BATCH_QUERIES = 1 << 20  # query points that are searched at a time
@@ -207,8 +207,7 @@ class NearestNeighbours:
         """Raise an error for a zoom, a box of unknown size, or one too small for the radii."""
         check_whole_box(box, "the distances from random points to its objects")
         check_size_known(box)
-        # A header's size may fall short of the nominal one by rounding.
-        if self._radii[-1] > box.size / 2 * (1 + 1e-6):
+        if exceeds_half_box(box, self._radii[-1]):
             raise UsageError(
                 f"A sphere of radius {self._radii[-1]:g} Mpc/h overlaps itself in the periodic box "
                 f"of {box.label}. Give radii= in comoving Mpc/h, up to {box.size / 2:g}."

@@ -26,13 +26,12 @@ from camels_lake.schema.halos import HALO_KINDS
 from camels_lake.stats.arrays import dot
 from camels_lake.stats.bins import Bins, are_edges, bin_edges, bin_labels, logarithms_error
 from camels_lake.stats.clustering.weighted_halos import HaloPoints, WeightedHalos
-from camels_lake.stats.whole_box import check_size_known, check_whole_box
+from camels_lake.stats.whole_box import check_size_known, check_whole_box, exceeds_half_box
 from camels_lake.where import parse
 
 LENGTH_UNIT = "cMpc/h"
 
 _LEAST_EDGE = 1e-9  # cMpc/h, far below the precision of any catalog's positions
-_HALF_BOX_ROUNDING = 1e-6  # as in edges that were made with `logspace`, or in float32
 _BYTES_PER_ROW, _BYTES_PER_ROW_AND_CORE = 256, 3
 _SMALL_SAMPLE = 50_000  # points; below this, each box gets a core, and not each a share of all
 
@@ -238,7 +237,7 @@ def check_pi_max(pi_max: Any) -> None:
 
 def check_within_half_box(box: Box, subject: str, length: float) -> None:
     """Raise a UsageError if a separation, which `subject` names, exceeds half a box's side."""
-    if length > box.size / 2 * (1 + _HALF_BOX_ROUNDING):
+    if exceeds_half_box(box, length):
         raise UsageError(
             f"{subject} is {length:g} {LENGTH_UNIT}, but {box.label} has a side of {box.size:g}. "
             f"A periodic box repeats its pairs beyond half of that, so choose at most "

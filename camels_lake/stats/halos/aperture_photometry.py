@@ -13,6 +13,7 @@ from camels_lake.docstrings import fill_docstring
 from camels_lake.errors import UsageError, check_choice, check_flags, check_unused
 from camels_lake.results import statistic
 from camels_lake.schema.choices import as_list
+from camels_lake.schema.halos import CATALOG_KINDS
 from camels_lake.schema.maps import MAP_FIELDS
 from camels_lake.schema.products import ROW
 from camels_lake.stats.halos.beam_filters import aperture_filters
@@ -26,7 +27,6 @@ from camels_lake.stats.imaging.regions import axes_of_sight
 from camels_lake.stats.whole_box import check_whole_box
 
 _SUMMED_MAPS = [name for name, field in MAP_FIELDS.items() if field.per is None]
-_VELOCITY_FIELDS = {"halos": "GroupVel", "subhalos": "SubhaloVel"}
 
 
 @dataclass(frozen=True)
@@ -198,9 +198,8 @@ class PhotometryPlan:
     def velocities(self) -> np.ndarray:
         """Read each halo's peculiar velocity away from the observer, in km/s."""
         sample = self.sample
-        vectors = sample.box.catalog_columns(sample.kind).read(
-            _VELOCITY_FIELDS[sample.kind], sample.ids
-        )
+        _, velocity_field = CATALOG_KINDS[sample.kind].motion_fields
+        vectors = sample.box.catalog_columns(sample.kind).read(velocity_field, sample.ids)
         return (vectors * self.sights).sum(axis=1)
 
     def field_attrs(self, name: str) -> dict[str, Any]:
